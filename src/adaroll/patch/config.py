@@ -1,0 +1,65 @@
+"""Our fields on `GenerationConfig`, and what the user chose in one."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from .._compat import is_filled
+from ..adaptive import AdaptiveLogitsWarper
+from ..rollout.checks import DEFAULTS, search_sizes
+
+FIELDS = ("ada", *DEFAULTS)
+LIBRARY_DEFAULTS = {"do_sample": False, "top_k": 50}
+
+# Private attributes of a config, never saved. `_chosen` tells, for names in LIBRARY_DEFAULTS, whether the user chose
+# the value, where the config alone would not show it. `_rollout_call` marks the config of a call with a scorer.
+_PRIVATE = ("_chosen", "_rollout_call")
+
+
+def ada_is_on(config: Any) -> bool:
+    return getattr(config, "ada", None) not in (None, 0, 1)
+
+
+def choice(config: Any, name: str) -> Any:
+    """The value that the user chose for `do_sample` or `top_k` in this config, or `None`."""
+    value = getattr(config, name, None)
+    if name in (chosen := getattr(config, "_chosen", {})):
+        return value if chosen[name] else None
+    return None if value == LIBRARY_DEFAULTS[name] and is_filled(config) else value
+
+
+def _init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    # Unset fields stay on the class, so that a config which outlives the patch holds no trace of it.
+    fields = {name: value for name in (*FIELDS, "roll_out_scorer") if (value := kwargs.pop(name, None)) is not None}
+    vars(self).update(fields)
+    if fields and "transformers_version" not in kwargs:  # written by hand, not loaded from a file
+        self._chosen = {name: True for name, default in LIBRARY_DEFAULTS.items() if kwargs.get(name) == default}
+    original(self, *args, **kwargs, **fields)
+
+
+def _validate(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    if getattr(self, "roll_out_scorer", None) is not None:
+        raise ValueError("`roll_out_scorer` cannot be part of a GenerationConfig. Pass it to `generate()` directly.")
+    search_sizes(self)
+    if getattr(self, "ada", None) is not None:
+        AdaptiveLogitsWarper(self.ada)
+    if ada_is_on(self) and choice(self, "do_sample") is None:  # it will sample, so sampling options are in order
+        self = copy.copy(self)
+        self.do_sample = True
+    return original(self, *args, **kwargs)
+
+
+def _to_dict(original: Callable[..., dict[str, Any]], self: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    output = original(self, *args, **kwargs)
+    for name in _PRIVATE:
+        output.pop(name, None)
+    for name in FIELDS:
+        if (value := output.get(name)) is None:
+            output.pop(name, None)
+        elif hasattr(value, "item"):  # a NumPy number, which JSON cannot hold
+            output[name] = value.item()
+    return output
+
+
+WRAPPERS = {"__init__": _init, "validate": _validate, "to_dict": _to_dict}
+ADDITIONS = dict.fromkeys(FIELDS)

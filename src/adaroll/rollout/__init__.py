@@ -1,0 +1,1 @@
+"""Beam search steered by scored rollouts. Start at `search.py`."""

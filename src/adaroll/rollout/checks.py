@@ -1,0 +1,101 @@
+"""What a call with a scorer must satisfy before the first forward pass."""
+
+from numbers import Integral
+from typing import Any
+
+import torch
+from transformers import GenerationMixin
+
+from .rows import TEXT_INPUTS
+from .scorer import GeneratorInfo, RolloutScorer, check_settings
+
+DEFAULTS = {"branching_factor": 20, "rollout_length": 5}
+MAX_BRANCHES = 65_536
+
+# Options that ask for another decoding method, each with the value at which it does not.
+_OTHER_METHODS = {
+    "assistant_early_exit": None,
+    "assistant_model": None,
+    "constraints": None,
+    "dola_layers": None,
+    "force_words_ids": None,
+    "low_memory": False,
+    "num_beam_groups": 1,
+    "penalty_alpha": 0,
+    "prompt_lookup_num_tokens": None,
+    "use_mtp": False,
+}
+
+
+def check_integer(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+        raise ValueError(f"`{name}` has to be an integer of at least {least}, but is {value!r}.")
+
+
+def search_sizes(config: Any) -> tuple[int, int]:
+    """`branching_factor` and `rollout_length` of a config: checked, and defaulted where unset."""
+    sizes = []
+    for (name, default), least in zip(DEFAULTS.items(), (1, 0)):
+        value = getattr(config, name, None)
+        sizes.append(default if value is None else value)
+        check_integer(name, sizes[-1], least)
+    return int(sizes[0]), int(sizes[1])
+
+
+def check_scorer_given(kwargs: dict[str, Any]) -> None:
+    """Raise if the keywords of a call size a search that they do not ask for."""
+    for name in DEFAULTS:
+        if kwargs.get(name) is not None and kwargs.get("roll_out_scorer") is None:
+            raise ValueError(f"`{name}` does nothing without a scorer. Pass `roll_out_scorer`, or remove `{name}`.")
+
+
+def conflict(what: str, fix: str = "Remove one of the two.") -> ValueError:
+    return ValueError(f"`roll_out_scorer` cannot be used with {what}. {fix}")
+
+
+def check_model(model: Any) -> None:
+    """Raise for a model whose decoding is not one token after another from text."""
+    own_loop = any(getattr(type(model), m) is not getattr(GenerationMixin, m) for m in ("_sample", "_beam_search"))
+    if own_loop or model.main_input_name != "input_ids":
+        raise conflict(f"{type(model).__name__}, which does not decode plainly from text", "Use a text model.")
+    # PEFT swaps in a method of its own wrapper, and passes per-row adapter options through hooks.
+    peft = getattr(getattr(model.prepare_inputs_for_generation, "__self__", None), "active_peft_config", None)
+    if getattr(peft, "is_prompt_learning", False):
+        raise conflict("prompt tuning or prefix tuning", "LoRA adapters work.")
+    for module in model.modules():
+        for hook in module._forward_pre_hooks.values():
+            if names := {"adapter_names", "alora_offsets"} & getattr(hook, "keywords", {}).keys():
+                raise conflict(f"PEFT's `{names.pop()}`", "Use one plain adapter for the whole batch.")
+
+
+def check_call(model: Any, scorer: Any, config: Any, options: dict[str, Any]) -> None:
+    """Raise unless the search can honour the call. `options` are those of its arguments that `config` lacks."""
+    if not isinstance(scorer, RolloutScorer):
+        raise TypeError(
+            f"`roll_out_scorer` has to be an instance of RolloutScorer, but is {scorer!r}. "
+            "Subclass RolloutScorer, or wrap a function in TextScorer."
+        )
+    check_settings(scorer)
+    check_model(model)
+    check_integer("num_beams", config.num_beams, least=1)
+    check_integer("num_return_sequences", config.num_return_sequences, least=1)
+    if config.num_beams * search_sizes(config)[0] > MAX_BRANCHES:
+        raise ValueError(f"`num_beams` * `branching_factor` has to be at most {MAX_BRANCHES:,}. Lower one of them.")
+    if config.num_return_sequences > config.num_beams and not config.do_sample:
+        raise ValueError("`num_return_sequences` is more than `num_beams`. Raise that, or pass `do_sample=True`.")
+
+    for name, off in _OTHER_METHODS.items():
+        if options.get(name, getattr(config, name, None)) not in (None, off):
+            raise conflict(f"`{name}`, which asks for another decoding method")
+    if config.cache_implementation == "paged":
+        raise conflict('`cache_implementation="paged"`')
+    if options.get("synced_gpus"):
+        raise conflict("`synced_gpus`, which FSDP and DeepSpeed ZeRO-3 turn on", "Generate with an unsharded model.")
+    if options.get("streamer") is not None and config.num_beams > 1:
+        raise conflict("a `streamer` and more than one beam", "Pass `num_beams=1`.")
+    for name, value in options.items():
+        if name not in (*TEXT_INPUTS, "labels") and (
+            isinstance(value, torch.Tensor) or name == "mm_encoder_outputs" and value
+        ):
+            raise conflict(f"`{name}`", "Rollouts take text inputs only.")
+    scorer.check(GeneratorInfo(model, options.get("tokenizer")), None)

@@ -1,0 +1,147 @@
+"""A batch of equally long sequences and the model's state after them, which can be forked."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import Cache
+
+from .. import _compat
+
+# The tensors that a call may pass. All but the last have one row for each sequence.
+TEXT_INPUTS = (
+    "attention_mask",
+    "decoder_attention_mask",
+    "decoder_input_ids",
+    "decoder_position_ids",
+    "input_ids",
+    "inputs_embeds",
+    "mm_token_type_ids",
+    "position_ids",
+    "token_type_ids",
+    "cache_position",
+)
+
+
+class Rows:
+    """Sequences `ids`, shape (n, length), the `kwargs` of the model's next pass, and the `outputs` of its last."""
+
+    def __init__(self, model: Any, ids: torch.Tensor, kwargs: dict[str, Any]):
+        self.model, self.ids, self.kwargs = model, ids, kwargs
+        self.outputs: Any = None
+
+    @classmethod
+    def prefill(cls, model: Any, ids: torch.Tensor, config: Any, kwargs: dict[str, Any], copies: int) -> "Rows":
+        """One row for each prompt, from inputs in which `generate` has repeated each prompt `copies` times."""
+        rows, first = cls(model, ids, dict(kwargs)), list(range(0, len(ids), copies))
+        cache = rows.cache
+        if not _holds_all_state(model, cache):
+            if "inputs_embeds" in kwargs and not model.config.is_encoder_decoder:
+                raise ValueError(
+                    f"{type(model).__name__} has no cache to fork, so pass `input_ids` for `inputs_embeds`."
+                )
+            rows.kwargs = {name: value for name, value in kwargs.items() if value is not cache} | {"use_cache": False}
+
+        # A cache that is already filled or allocated for the repeated rows has to see them all.
+        stored = _tensors(rows.cache)
+        repeated = copies > 1 and (
+            config.cache_implementation or any(len(t) == len(ids) for t in stored if t.ndim > 2)
+        )
+        if not repeated:
+            rows = rows._select_inputs(first)
+        rows._absorb(_compat.prefill(model, rows.ids, config, rows.kwargs))
+        return rows.select(first, with_outputs=True) if repeated else rows
+
+    @property
+    def cache(self) -> Any:
+        return next((value for value in self.kwargs.values() if isinstance(value, Cache)), None)
+
+    @property
+    def logits(self) -> torch.Tensor:
+        """For each row's next token, shape (n, vocabulary)."""
+        return self.outputs.logits[:, -1].to(self.ids.device, torch.float32)
+
+    @property
+    def bytes_per_row(self) -> int:
+        return sum(tensor.nbytes for tensor in _tensors(self.cache)) // len(self.ids)
+
+    def select(self, index: list[int], with_outputs: bool = False) -> "Rows":
+        """An independent copy of the rows at `index`, which may repeat."""
+        rows, cache = self._select_inputs(index), self.cache
+        if cache is not None:
+            forked = fork_cache(cache, torch.tensor(index, device=self.ids.device))
+            rows.kwargs = {name: forked if value is cache else value for name, value in rows.kwargs.items()}
+        if with_outputs:
+            rows.outputs = type(self.outputs)(logits=self.outputs.logits[index], **internals(self.outputs, index))
+        return rows
+
+    def step(self, tokens: list[int]) -> None:
+        """Append one token to each row."""
+        self.ids = torch.cat([self.ids, self.ids.new_tensor(tokens)[:, None]], dim=1)
+        self._absorb(_compat.decode(self.model, self.ids, self.kwargs))
+
+    def _absorb(self, outputs: Any) -> None:
+        self.outputs = outputs
+        if not self.kwargs["use_cache"]:  # some models return a state even so
+            outputs = type(outputs)(logits=outputs.logits)
+        self.kwargs = self.model._update_model_kwargs_for_generation(
+            outputs, self.kwargs, is_encoder_decoder=self.model.config.is_encoder_decoder
+        )
+
+    def _select_inputs(self, index: list[int]) -> "Rows":
+        kwargs = dict(self.kwargs)
+        for name in TEXT_INPUTS[:-1]:
+            if (value := kwargs.get(name)) is not None:
+                if name == "position_ids" and value.ndim == 3:  # one plane for each rotary axis
+                    kwargs[name] = value[:, index]
+                else:
+                    kwargs[name] = value[index] if len(value) == len(self.ids) else value[:1].expand(len(index), -1)
+        if (encoded := kwargs.get("encoder_outputs")) is not None:
+            kwargs["encoder_outputs"] = type(encoded)(last_hidden_state=encoded["last_hidden_state"][index])
+        return Rows(self.model, self.ids[index], kwargs)
+
+
+def _holds_all_state(model: Any, cache: Any) -> bool:
+    """Whether forking `cache` forks the model's whole state. If not, each pass reads the whole sequence again."""
+    if cache is None or hasattr(model, "_reorder_cache"):
+        return False
+    if any("recurrent_states" in vars(module) for module in model.modules()):
+        return False
+    return not getattr(model, "_is_stateful", False) or any(
+        hasattr(layer, "conv_states") for layer in getattr(cache, "layers", ())
+    )
+
+
+def internals(outputs: Any, index: list[int]) -> dict[str, Any]:
+    """The attentions and hidden states of a model's output, at the rows `index`."""
+    wanted = ("attentions", "hidden_states", "cross_attentions", "decoder_attentions", "decoder_hidden_states")
+    return {name: _mapped(value, lambda t: t[index]) for name, value in outputs.items() if name in wanted and value}
+
+
+def fork_cache(cache: Any, index: torch.Tensor) -> Any:
+    """A copy of the cache's rows at `index` that shares no tensor with it, so either may be updated in place."""
+    shared = {id(tensor) for tensor in _tensors(cache)}
+    forked = _mapped(cache, lambda tensor: tensor)
+    forked.reorder_cache(index)
+    return _mapped(forked, lambda tensor: tensor.clone() if id(tensor) in shared else tensor)
+
+
+def _tensors(cache: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    _mapped(cache, found.append)
+    return found
+
+
+def _mapped(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:
+    """A copy of the containers in `value`, caches and their layers included, with `function` applied to tensors."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(item, function) for item in value)
+    if type(value) is dict:
+        return {key: _mapped(item, function) for key, item in value.items()}
+    if hasattr(value, "reorder_cache") and not isinstance(value, type):
+        value = copy.copy(value)
+        vars(value).update(_mapped(vars(value), function))
+    return value

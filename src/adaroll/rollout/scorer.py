@@ -1,0 +1,174 @@
+"""The contract between the search and a scorer."""
+
+import math
+import os.path
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from numbers import Real
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+
+
+@lru_cache(maxsize=4)
+def _stored_tokenizer(checkpoint: str) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint)
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what some releases build from a config alone
+        raise OSError(f"{checkpoint} has no tokenizer files")
+    return tokenizer
+
+
+class GeneratorInfo:
+    """What a scorer may know about the model that generates: `device`, `is_encoder_decoder` and `tokenizer`."""
+
+    def __init__(self, model: Any, tokenizer: Any = None):
+        self.device: torch.device = model.device
+        self.is_encoder_decoder: bool = model.config.is_encoder_decoder
+        self._checkpoint = model.name_or_path
+        if tokenizer is not None:
+            self.tokenizer = tokenizer
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The call's `tokenizer=`, or else the one stored with the generator's checkpoint."""
+        message = "The scorer needs the generator's tokenizer and none is stored with it. Pass `tokenizer=`."
+        if not self._checkpoint:
+            raise ValueError(message)
+        try:
+            return _stored_tokenizer(self._checkpoint)
+        except (OSError, TypeError, ValueError) as error:
+            raise ValueError(message) from error
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """
+    A batch of texts to score. Each row is what a beam has generated, a branch token and its rollout.
+
+    Args:
+        continuation_ids (`torch.Tensor` of shape `(n, T)`):
+            Generated tokens without the prompt, EOS included, padded on the right.
+        lengths (`torch.Tensor` of shape `(n,)`):
+            The number of real tokens in each row.
+        finished (`torch.Tensor` of shape `(n,)`):
+            Whether the row has ended, by EOS, a stop string or the length limit.
+        prompt_index (`torch.Tensor` of shape `(n,)`):
+            The prompt that the row continues.
+        prompt_ids (`torch.Tensor` of shape `(prompts, P)`, *optional*):
+            The call's input (the encoder's, for an encoder-decoder), if it was token ids.
+        prompt_mask (`torch.Tensor` of shape `(prompts, P)`, *optional*):
+            Its attention mask.
+        generator (`GeneratorInfo`, *optional*):
+            The generator's tokenizer and device. The search always sets it.
+    """
+
+    continuation_ids: torch.Tensor
+    lengths: torch.Tensor
+    finished: torch.Tensor
+    prompt_index: torch.Tensor
+    prompt_ids: torch.Tensor | None
+    prompt_mask: torch.Tensor | None
+    generator: GeneratorInfo | None = None
+
+    def texts(self, tokenizer: Any = None) -> tuple[list[str], list[str]]:
+        """Each row's prompt and continuation without special tokens. Joined, the two are the decoded whole."""
+        if tokenizer is None:
+            if self.generator is None:
+                raise ValueError("These rollouts have no `generator`. Pass `tokenizer`.")
+            tokenizer = self.generator.tokenizer
+
+        def decode(ids: list[int]) -> str:
+            return str(tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+        indices = self.prompt_index.tolist()
+        prompt_ids = {index: self._prompt(index) for index in set(indices)}
+        prompt_texts = {index: decode(ids) for index, ids in prompt_ids.items()}
+        rows = [row[:length] for row, length in zip(self.continuation_ids.tolist(), self.lengths.tolist())]
+        if self.generator is not None and self.generator.is_encoder_decoder:
+            return [prompt_texts[index] for index in indices], [decode(row) for row in rows]
+
+        # Decoded alone, a continuation could lose its leading space or the end of a character that the prompt began.
+        prompts, continuations = [], []
+        for index, row in zip(indices, rows):
+            prompt, whole = prompt_texts[index], decode(prompt_ids[index] + row)
+            prompts.append(prompt if whole.startswith(prompt) else os.path.commonprefix([prompt, whole]))
+            continuations.append(whole[len(prompts[-1]) :])
+        return prompts, continuations
+
+    def _prompt(self, index: int) -> list[int]:
+        if self.prompt_ids is None:
+            return []
+        ids = self.prompt_ids[index]
+        return (ids if self.prompt_mask is None else ids[self.prompt_mask[index].bool()]).tolist()
+
+
+class RolloutScorer(ABC):
+    """
+    Steers `generate(roll_out_scorer=...)`, which ranks branches by `log-probability + weight * score`.
+
+    A subclass needs only `score`. It may set `weight`, the nats of log-probability that one unit of score is worth,
+    and `max_score`, an upper bound that lets the search skip most rollouts.
+    """
+
+    weight: float = 1.0
+    max_score: float = math.inf
+
+    @abstractmethod
+    def score(self, rollouts: Rollouts) -> torch.Tensor:
+        """One score for each row, shape `(n,)`, that depends on that row alone. Higher is better; -inf is a veto."""
+
+    def check(self, generator: GeneratorInfo, num_prompts: int | None) -> None:  # noqa: B027
+        """Raise if this scorer cannot serve the call. Runs before decoding, at first with no `num_prompts` yet."""
+
+    def __add__(self, other: "RolloutScorer") -> "RolloutScorer":
+        return _Sum(self, other) if isinstance(other, RolloutScorer) else NotImplemented
+
+
+class _Sum(RolloutScorer):
+    def __init__(self, *parts: RolloutScorer):
+        for part in parts:
+            check_settings(part)
+            if part.weight == math.inf:
+                raise ValueError(f"Adding scorers needs a finite `weight`, but {type(part).__name__}'s is inf.")
+        self.parts = [(part.weight, part) for part in parts]
+        self.max_score = sum(part.weight * part.max_score for part in parts)
+
+    def check(self, generator: GeneratorInfo, num_prompts: int | None) -> None:
+        for _, part in self.parts:
+            part.check(generator, num_prompts)
+
+    def score(self, rollouts: Rollouts) -> torch.Tensor:
+        weighted = [weight * checked_scores(part, rollouts).double() for weight, part in self.parts]
+        return torch.stack(weighted).sum(0).clamp(max=self.max_score)  # a part's dtype may round its bound up
+
+
+def check_settings(scorer: RolloutScorer) -> None:
+    """Raise unless the scorer's `weight` and `max_score` are usable."""
+    for name, floor, wanted in ("weight", 0, "a positive number"), ("max_score", -math.inf, "a number"):
+        value = getattr(scorer, name)
+        if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > floor:
+            raise ValueError(f"`{name}` of {type(scorer).__name__} has to be {wanted} or math.inf, but is {value!r}.")
+
+
+def as_scores(result: Any, source: str) -> torch.Tensor:
+    """What `source` returned, as floats on the CPU."""
+    try:
+        scores = torch.as_tensor(result, dtype=None if hasattr(result, "dtype") else torch.float64).detach().cpu()
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{source} has to return one number for each row, but returned {result!r}.") from error
+    return scores if scores.is_floating_point() else scores.double()
+
+
+def checked_scores(scorer: RolloutScorer, rollouts: Rollouts) -> torch.Tensor:
+    """Call the scorer and hold it to the contract. Returns `(n,)` scores on the CPU, in the dtype that it chose."""
+    name, shape = type(scorer).__name__, rollouts.lengths.shape
+    scores = as_scores(scorer.score(rollouts), name)
+    if scores.shape != shape:
+        raise ValueError(f"{name} has to return scores of shape {tuple(shape)}, but returned {tuple(scores.shape)}.")
+    if not (scores < math.inf).all():
+        raise ValueError(f"{name} returned NaN or +inf. A score has to be finite, or -inf for a veto.")
+    if scores.max() > scores.new_tensor(scorer.max_score):
+        raise ValueError(f"{name} returned {scores.max()}, above its `max_score` of {scorer.max_score}. Raise that.")
+    return scores

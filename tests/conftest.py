@@ -1,0 +1,21 @@
+import pytest
+import torch
+
+import adaroll
+
+
+@pytest.fixture(autouse=True)
+def _patch_on(request):
+    """Tests run seeded and, unless marked `unpatched`, with the patch on."""
+    torch.manual_seed(0)
+    if request.node.get_closest_marker("unpatched") is None:
+        adaroll.patch()
+    yield
+    adaroll.unpatch()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "unpatched: starts with the patch off")
+    config.addinivalue_line("markers", "addon: tests the monkey patch or a convenience that patches/ leaves out")
+    if hasattr(config, "workerinput"):
+        torch.set_num_threads(1)
