@@ -35,8 +35,10 @@ ADA, TOP_K = "AdaptiveLogitsWarper", "TopKLogitsWarper"
 
 
 @pytest.fixture
-def pipeline():
+def pipeline(monkeypatch):
     model, tokenizer = real(DISTILGPT2)
+    # Some releases let these override what the user passes at construction.
+    monkeypatch.setattr(model.config, "task_specific_params", None)
     stored = copy.deepcopy(model.generation_config)
 
     def run(where, options, **call):

@@ -55,7 +55,6 @@ FORKED = {
     "state space": ("mamba", {}),
     "convolution hybrid": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     "state space hybrid": ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False}),
-    "state in the modules": ("recurrent_gemma", {"lru_width": 32, "block_types": ["recurrent", "attention"]}),
     "no cache": ("openai-gpt", {}),
     "t5": ("t5", {}),
     "bart": ("bart", {}),
@@ -64,10 +63,12 @@ FORKED = {
 
 @pytest.mark.parametrize("model_type, overrides", FORKED.values(), ids=FORKED)
 def test_models_that_fork_their_cache(model_type, overrides, shared_passes):
-    # Upstream's own padded batches differ from single prompts on these two.
-    prompts = random_prompts(6, 6) if model_type in ("recurrent_gemma", "openai-gpt") else PROMPTS
-    assert_matches_oracle(build(model_type, **overrides), prompts)
+    assert_matches_oracle(build(model_type, **overrides), PROMPTS)
     assert not shared_passes
+
+
+def test_a_model_with_state_in_its_modules_is_refused():
+    assert_refused(build("recurrent_gemma", lru_width=32), "outside the cache", roll_out_scorer=HashScorer())
 
 
 @pytest.mark.parametrize("model_type", ["llama", "t5"])

@@ -35,6 +35,10 @@ _SIZES = {
 
 def build(model_type, attention=None, **overrides):
     """A random model with peaked logits, no EOS, and padding token 0."""
+    return sharpened(unsharpened(model_type, attention, **overrides))
+
+
+def unsharpened(model_type, attention=None, **overrides):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {model_type}")
     known = AutoConfig.for_model(model_type).to_dict()
@@ -43,7 +47,7 @@ def build(model_type, attention=None, **overrides):
     config = AutoConfig.for_model(model_type, **{**sizes, **tokens, **overrides})
     auto = AutoModelForSeq2SeqLM if model_type in ("t5", "bart") else AutoModelForCausalLM
     torch.manual_seed(0)
-    return sharpened(auto.from_config(config, attn_implementation=attention))
+    return auto.from_config(config, attn_implementation=attention)
 
 
 def sharpened(model):

@@ -63,6 +63,8 @@ def check_model(model: Any) -> None:
     if getattr(peft, "is_prompt_learning", False):
         raise conflict("prompt tuning or prefix tuning", "LoRA adapters work.")
     for module in model.modules():
+        if "recurrent_states" in vars(module):
+            raise conflict(f"{type(model).__name__}, which keeps its state outside the cache", "Use another model.")
         for hook in module._forward_pre_hooks.values():
             if names := {"adapter_names", "alora_offsets"} & getattr(hook, "keywords", {}).keys():
                 raise conflict(f"PEFT's `{names.pop()}`", "Use one plain adapter for the whole batch.")

@@ -34,40 +34,39 @@ class Constraints:
 
     def __init__(self, processors: Any, num_beams: int, copies: int):
         self.on_logits, self.copies = num_beams == 1, copies
-        self.processors = logits_process.LogitsProcessorList(processors)
-        for index, processor in enumerate(processors):
-            if type(processor) is logits_process.PrefixConstrainedLogitsProcessor:
-                # Some releases count a prompt's sampled sequences as prompts of their own.
-                self.processors[index] = type(processor)(processor._prefix_allowed_tokens_fn, copies)
+        self.processors = processors
         self.stateless = [p for p in self.processors if getattr(p, "stateless", type(p) in _STATELESS)]
 
     def real_step(self, ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         """Log-probabilities after every processor. `ids` has `copies` rows for each prompt."""
-        return self._log_probs(self.processors, ids, logits)
+        prompts = [row // self.copies for row in range(len(ids))]
+        # Laid out anew for these rows too, because some releases give repeated rows the wrong prompt.
+        return self._log_probs([self._for_rows(p, prompts, real=True) for p in self.processors], ids, logits)
 
     def in_rollout(self, ids: torch.Tensor, logits: torch.Tensor, prompts: list[int]) -> torch.Tensor:
         """Log-probabilities after the stateless processors. Row i of `ids` continues prompt `prompts[i]`."""
-        processors = logits_process.LogitsProcessorList(self._for_rows(p, prompts) for p in self.stateless)
-        return self._log_probs(processors, ids, logits)
+        return self._log_probs([self._for_rows(p, prompts, real=False) for p in self.stateless], ids, logits)
 
     def _log_probs(self, processors: Any, ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        processors = logits_process.LogitsProcessorList(processors)
         if not self.on_logits:
             return processors(ids, logits.log_softmax(-1))
         scores = processors(ids, logits.clone())
         return scores.log_softmax(-1).masked_fill_(scores.amax(-1, keepdim=True) <= BANNED, -math.inf)
 
-    def _for_rows(self, processor: Any, prompts: list[int]) -> Any:
+    def _for_rows(self, processor: Any, prompts: list[int], real: bool) -> Any:
         """A processor like this one, with what it holds for each prompt laid out for the given rows."""
         kind = type(processor)
         if kind is logits_process.PrefixConstrainedLogitsProcessor:
-            return _AllowedTokens(processor._prefix_allowed_tokens_fn, prompts)
+            allowed = processor._prefix_allowed_tokens_fn
+            return kind(allowed, self.copies) if real else _AllowedTokens(allowed, prompts)
         if kind is logits_process.EncoderRepetitionPenaltyLogitsProcessor:
             return _replace(processor, encoder_input_ids=processor.encoder_input_ids[prompts])
         if kind is logits_process.EncoderNoRepeatNGramLogitsProcessor:
             ngrams = [processor.generated_ngrams[prompt] for prompt in prompts]
             return _replace(processor, generated_ngrams=ngrams, batch_size=len(prompts))
-        if isinstance(padding := getattr(processor, "prompt_ignore_length", None), torch.Tensor):
-            return _replace(processor, prompt_ignore_length=padding[:: self.copies][prompts])
+        if kind is logits_process.RepetitionPenaltyLogitsProcessor and torch.is_tensor(processor.prompt_ignore_length):
+            return _replace(processor, prompt_ignore_length=processor.prompt_ignore_length[:: self.copies][prompts])
         return processor
 
 

@@ -140,9 +140,9 @@ def _positions_left(prompts: Rows) -> list[Any]:
     limit = getattr(config, "max_position_embeddings", None)
     if not limit or _compat.rope_settings(config):
         return [math.inf] * len(prompts.ids)
-    mask = None if prompts.model.config.is_encoder_decoder else prompts.kwargs.get("attention_mask")
-    if mask is not None and _compat.takes(prompts.model.forward, "position_ids"):
-        return (limit - mask[:, :-1].sum(1)).tolist()
-    return [limit - (prompts.ids.shape[1] if prompts.cache is None else int(prompts.cache.get_seq_length()))] * len(
-        prompts.ids
-    )
+    # Padding takes no positions where the model is told them.
+    length = prompts.ids.shape[1] if prompts.cache is None else int(prompts.cache.get_seq_length())
+    mask = prompts.kwargs.get("attention_mask")
+    if mask is None or prompts.model.config.is_encoder_decoder or not _compat.takes(prompts.model.forward, "position_ids"):
+        return [limit - length] * len(prompts.ids)
+    return (limit - mask[:, :length].sum(1)).tolist()

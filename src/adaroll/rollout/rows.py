@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from transformers import Cache
+from transformers.modeling_outputs import CausalLMOutput
 
 from .. import _compat
 
@@ -35,13 +36,8 @@ class Rows:
     def prefill(cls, model: Any, ids: torch.Tensor, config: Any, kwargs: dict[str, Any], copies: int) -> "Rows":
         """One row for each prompt, from inputs in which `generate` has repeated each prompt `copies` times."""
         rows, first = cls(model, ids, dict(kwargs)), list(range(0, len(ids), copies))
-        cache = rows.cache
-        if not _holds_all_state(model, cache):
-            if "inputs_embeds" in kwargs and not model.config.is_encoder_decoder:
-                raise ValueError(
-                    f"{type(model).__name__} has no cache to fork, so pass `input_ids` for `inputs_embeds`."
-                )
-            rows.kwargs = {name: value for name, value in kwargs.items() if value is not cache} | {"use_cache": False}
+        if kwargs["use_cache"] and not _holds_all_state(model, rows.cache):
+            return _RereadRows(model, ids, config, kwargs).select(first).reread()
 
         # A cache that is already filled or allocated for the repeated rows has to see them all.
         stored = _tensors(rows.cache)
@@ -102,11 +98,40 @@ class Rows:
         return Rows(self.model, self.ids[index], kwargs)
 
 
+class _RereadRows(Rows):
+    """For a model whose state cannot be forked. Each pass reads the whole text, without padding, which many leak."""
+
+    def __init__(self, model: Any, ids: torch.Tensor, config: Any, kwargs: dict[str, Any]):
+        for name in "inputs_embeds", "encoder_outputs", "output_attentions", "output_hidden_states":
+            if kwargs.get(name) is not None:
+                raise ValueError(f"{type(model).__name__} has no cache to fork, so rollouts cannot use `{name}`.")
+        super().__init__(model, ids, {"attention_mask": kwargs.get("attention_mask")})
+        self.config = config
+
+    def select(self, index: list[int], with_outputs: bool = False) -> "_RereadRows":
+        rows = self._select_inputs(index)
+        return _RereadRows(self.model, rows.ids, self.config, rows.kwargs)
+
+    def step(self, tokens: list[int]) -> None:
+        self.ids = torch.cat([self.ids, self.ids.new_tensor(tokens)[:, None]], dim=1)
+        self.reread()
+
+    def reread(self) -> "_RereadRows":
+        mask = self.kwargs["attention_mask"]
+        padding = torch.zeros_like(self.ids[:, 0]) if mask is None else mask.long().argmax(1)
+        logits = {}
+        for count in padding.unique().tolist():
+            index = (padding == count).nonzero()[:, 0]
+            kwargs = {"use_cache": False} | ({"logits_to_keep": 1} if self.model._supports_logits_to_keep() else {})
+            outputs = _compat.prefill(self.model, self.ids[index, count:], self.config, kwargs)
+            logits.update(zip(index.tolist(), outputs.logits[:, -1:]))
+        self.outputs = CausalLMOutput(logits=torch.stack([logits[row] for row in range(len(self.ids))]))
+        return self
+
+
 def _holds_all_state(model: Any, cache: Any) -> bool:
-    """Whether forking `cache` forks the model's whole state. If not, each pass reads the whole sequence again."""
+    """Whether forking `cache` forks the model's whole state."""
     if cache is None or hasattr(model, "_reorder_cache"):
-        return False
-    if any("recurrent_states" in vars(module) for module in model.modules()):
         return False
     return not getattr(model, "_is_stateful", False) or any(
         hasattr(layer, "conv_states") for layer in getattr(cache, "layers", ())

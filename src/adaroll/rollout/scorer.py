@@ -38,7 +38,7 @@ class GeneratorInfo:
             raise ValueError(message)
         try:
             return _stored_tokenizer(self._checkpoint)
-        except (OSError, TypeError, ValueError) as error:
+        except (ImportError, OSError, TypeError, ValueError) as error:
             raise ValueError(message) from error
 
 

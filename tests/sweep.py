@@ -1,0 +1,89 @@
+"""`make sweep`: every causal language model that builds from a tiny config, against the oracle on a padded batch.
+
+Pass model types to try only those.
+"""
+
+import sys
+import warnings
+from collections import defaultdict
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import adaroll
+
+from . import oracles, tiny
+
+PROMPTS = tiny.random_prompts(9, 3, 6)
+MORE_SIZES = {
+    "is_decoder": True, "sliding_window": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8, "v_head_dim": 8, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1,
+    "mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_ssm": 64, "mamba_d_state": 8, "mamba_chunk_size": 4,
+    "mamba_n_groups": 1, "n_groups": 1, "chunk_size": 4, "use_mamba_kernels": False, "attn_layer_period": 2,
+    "attn_layer_offset": 1, "full_attention_interval": 2, "num_kv_shared_layers": 0, "emb_dim": 32,
+    "embedding_size": 32, "attention_hidden_size": 32, "d_inner": 64,
+}  # fmt: skip
+
+
+def runnable(model_type):
+    """A tiny model on which upstream's own `generate` runs, or `None`."""
+    for more in {}, {"num_key_value_heads": 4}, {"num_heads": 8}, {"num_hidden_layers": 4}, {"layer_types": None}:
+        try:
+            defaults = transformers.AutoConfig.for_model(model_type).to_dict()
+            sizes = {name: size for name, size in MORE_SIZES.items() if defaults.get(name) is not None} | more
+            with torch.device("meta"):
+                if tiny.unsharpened(model_type, **sizes).num_parameters() > 2e7:
+                    return None
+            model = tiny.build(model_type, **sizes)
+            model.generate(**tiny.batch(PROMPTS), max_new_tokens=2)
+            oracles.next_logits(model, PROMPTS[0])([])
+            return model
+        except Exception:
+            continue
+    return None
+
+
+def upstream_agrees(model):
+    """Whether upstream's greedy search on the padded batch sees the logits of each prompt read alone."""
+    output = model.generate(**tiny.batch(PROMPTS), max_new_tokens=6, return_dict_in_generate=True, output_logits=True)
+    return all(
+        torch.allclose(oracles.next_logits(model, prompt)(tokens[:step]), logits[row].cpu(), atol=1e-3)
+        for row, (prompt, tokens) in enumerate(zip(PROMPTS, output.sequences[:, 9:].tolist()))
+        for step, logits in enumerate(output.logits)
+    )
+
+
+def verdict(model_type):
+    if (model := runnable(model_type)) is None:
+        return "not built", ""
+    with tiny.ForwardCounter(model) as passes:
+        try:
+            tiny.assert_matches_oracle(model, PROMPTS)
+            return "pass", ""
+        except Exception as error:
+            failure = error
+    if isinstance(failure, ValueError) and not passes.count:
+        return "refuse", failure
+    if isinstance(failure, AssertionError) and not upstream_agrees(model):
+        return "upstream differs too", ""
+    return "fail", repr(failure)[:150]
+
+
+def main():
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    adaroll.patch()
+    verdicts = defaultdict(list)
+    for model_type in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        kind, reason = verdict(model_type)
+        verdicts[kind].append(model_type)
+        print(model_type, kind, reason, flush=True)
+    print(f"\ntransformers {transformers.__version__}")
+    for kind, names in verdicts.items():
+        print(f"{kind}: {len(names)}", *([] if kind == "pass" else names))
+    return "fail" in verdicts
+
+
+if __name__ == "__main__":
+    sys.exit(main())
