@@ -9,11 +9,13 @@ import transformers
 from transformers.generation import configuration_utils
 
 from ..adaptive import AdaptiveLogitsWarper
+from ..contrastive import contrastive_search
 from ..rollout import checks
 from ..rollout.search import rollout_search
 from .config import LIBRARY_DEFAULTS, ada_is_on, choice
 
 Method = Callable[..., Any]
+_CONTRASTIVE = configuration_utils.GenerationMode.CONTRASTIVE_SEARCH
 
 # What upstream appends after the temperature. Matched by name, since not every release has them all.
 _AFTER_ADA = {f"{kind}LogitsWarper" for kind in ("TopH", "TopK", "TopP", "MinP", "Typical", "Epsilon", "Eta")}
@@ -54,7 +56,7 @@ def _prepare_generation_config(original: Method, self: Any, generation_config: A
     if isinstance(call, _RolloutCall):
         del kwargs["roll_out_scorer"]
     elif call is not None:  # on its way to `generate`, which some models reach only after a forward pass
-        checks.check_model(self)
+        checks.check_forkable(self, {})
         call = None
     if getattr(self.generation_config, "roll_out_scorer", None) is not None:
         self.generation_config.validate()
@@ -135,6 +137,14 @@ def _decode(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
     return rollout_search(self, *args, roll_out_scorer=call.scorer, inputs_tensor=call.inputs, **kwargs)
 
 
+def _get_deprecated_gen_repo(
+    original: Method, self: Any, generation_mode: Any, trust_remote_code: Any, custom_generate: Any = None
+) -> Any:
+    if generation_mode == _CONTRASTIVE and not trust_remote_code:
+        return None  # where upstream would raise; `generate` then looks the method up under the repository's name
+    return original(self, generation_mode, trust_remote_code, custom_generate)
+
+
 def _load_custom_generate(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("roll_out_scorer") is not None:
         raise checks.conflict("`custom_generate`")
@@ -190,10 +200,11 @@ WRAPPERS = {
     "_extract_generation_mode_kwargs": _extract_generation_mode_kwargs,
     "_prepare_generation_config": _prepare_generation_config,
     "_get_logits_processor": _get_logits_processor,
+    "_get_deprecated_gen_repo": _get_deprecated_gen_repo,
     "_sample": _decode,
     "_beam_search": _decode,
     "load_custom_generate": _load_custom_generate,
     "generate_batch": _generate_batch,
     "init_continuous_batching": _init_continuous_batching,
 }
-ADDITIONS: dict[str, Any] = {}
+ADDITIONS = {"transformers-community/contrastive-search": contrastive_search}

@@ -67,6 +67,10 @@ class Beams:
         """The scored candidates, best first."""
         return sorted((c for c in self.candidates if c.score is not None), key=self.rank, reverse=True)
 
+    def favourites(self, count: int, ceiling: float) -> list[Candidate]:
+        """The `count` best candidates, if those without a score get the highest."""
+        return heapq.nlargest(count, self.candidates, key=lambda candidate: self.rank(candidate, ceiling))
+
     def contenders(self, ceiling: float) -> list[Candidate]:
         """The candidates, scored or not, that could still be selected, in falling order of likelihood."""
         best = self.best()

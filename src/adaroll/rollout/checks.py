@@ -1,5 +1,6 @@
 """What a call with a scorer must satisfy before the first forward pass."""
 
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -49,25 +50,32 @@ def check_scorer_given(kwargs: dict[str, Any]) -> None:
             raise ValueError(f"`{name}` does nothing without a scorer. Pass `roll_out_scorer`, or remove `{name}`.")
 
 
-def conflict(what: str, fix: str = "Remove one of the two.") -> ValueError:
-    return ValueError(f"`roll_out_scorer` cannot be used with {what}. {fix}")
+def conflict(what: str, fix: str = "Remove one of the two.", option: str = "roll_out_scorer") -> ValueError:
+    return ValueError(f"`{option}` cannot be used with {what}. {fix}")
 
 
-def check_model(model: Any) -> None:
-    """Raise for a model whose decoding is not one token after another from text."""
+def check_forkable(model: Any, options: dict[str, Any], option: str = "roll_out_scorer") -> None:
+    """Raise unless the model, given the call's `options`, decodes text in rows that can be copied and dropped."""
+    refusal, name = partial(conflict, option=option), type(model).__name__
     own_loop = any(getattr(type(model), m) is not getattr(GenerationMixin, m) for m in ("_sample", "_beam_search"))
     if own_loop or model.main_input_name != "input_ids":
-        raise conflict(f"{type(model).__name__}, which does not decode plainly from text", "Use a text model.")
+        raise refusal(f"{name}, which does not decode plainly from text", "Use a text model.")
+    if options.get("synced_gpus"):
+        raise refusal("`synced_gpus`, which FSDP and DeepSpeed ZeRO-3 turn on", "Generate with an unsharded model.")
+    for key, value in options.items():
+        if key not in (*TEXT_INPUTS, "labels") and (torch.is_tensor(value) or key == "mm_encoder_outputs" and value):
+            raise refusal(f"`{key}`", "It takes text inputs only.")
+
     # PEFT swaps in a method of its own wrapper, and passes per-row adapter options through hooks.
     peft = getattr(getattr(model.prepare_inputs_for_generation, "__self__", None), "active_peft_config", None)
     if getattr(peft, "is_prompt_learning", False):
-        raise conflict("prompt tuning or prefix tuning", "LoRA adapters work.")
+        raise refusal("prompt tuning or prefix tuning", "LoRA adapters work.")
     for module in model.modules():
         if "recurrent_states" in vars(module):
-            raise conflict(f"{type(model).__name__}, which keeps its state outside the cache", "Use another model.")
+            raise refusal(f"{name}, which keeps its state outside the cache", "Use another model.")
         for hook in module._forward_pre_hooks.values():
-            if names := {"adapter_names", "alora_offsets"} & getattr(hook, "keywords", {}).keys():
-                raise conflict(f"PEFT's `{names.pop()}`", "Use one plain adapter for the whole batch.")
+            if keys := {"adapter_names", "alora_offsets"} & getattr(hook, "keywords", {}).keys():
+                raise refusal(f"PEFT's `{keys.pop()}`", "Use one plain adapter for the whole batch.")
 
 
 def check_call(model: Any, scorer: Any, config: Any, options: dict[str, Any]) -> None:
@@ -78,7 +86,7 @@ def check_call(model: Any, scorer: Any, config: Any, options: dict[str, Any]) ->
             "Subclass RolloutScorer, or wrap a function in TextScorer."
         )
     check_settings(scorer)
-    check_model(model)
+    check_forkable(model, options)
     check_integer("num_beams", config.num_beams, least=1)
     check_integer("num_return_sequences", config.num_return_sequences, least=1)
     if config.num_beams * search_sizes(config)[0] > MAX_BRANCHES:
@@ -91,13 +99,6 @@ def check_call(model: Any, scorer: Any, config: Any, options: dict[str, Any]) ->
             raise conflict(f"`{name}`, which asks for another decoding method")
     if config.cache_implementation == "paged":
         raise conflict('`cache_implementation="paged"`')
-    if options.get("synced_gpus"):
-        raise conflict("`synced_gpus`, which FSDP and DeepSpeed ZeRO-3 turn on", "Generate with an unsharded model.")
     if options.get("streamer") is not None and config.num_beams > 1:
         raise conflict("a `streamer` and more than one beam", "Pass `num_beams=1`.")
-    for name, value in options.items():
-        if name not in (*TEXT_INPUTS, "labels") and (
-            isinstance(value, torch.Tensor) or name == "mm_encoder_outputs" and value
-        ):
-            raise conflict(f"`{name}`", "Rollouts take text inputs only.")
     scorer.check(GeneratorInfo(model, options.get("tokenizer")), None)

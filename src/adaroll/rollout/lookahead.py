@@ -28,7 +28,7 @@ class Lookahead:
     ):
         self.prompts, self.prompt_of, self.constraints, self.endings = prompts, prompt_of, constraints, endings
         self.rollout_length = rollout_length
-        self.breadth = 4  # how many of a node's likeliest children are remembered, to guess the next steps from
+        self.breadth = num_beams + 2  # how many branches of each coming step are guessed at
         self.roots = [Node(search) for search in range(len(prompt_of))]
         self.room = _positions_left(prompts)
         width = 128 if prompts.ids.is_cpu else 1024
@@ -143,6 +143,10 @@ def _positions_left(prompts: Rows) -> list[Any]:
     # Padding takes no positions where the model is told them.
     length = prompts.ids.shape[1] if prompts.cache is None else int(prompts.cache.get_seq_length())
     mask = prompts.kwargs.get("attention_mask")
-    if mask is None or prompts.model.config.is_encoder_decoder or not _compat.takes(prompts.model.forward, "position_ids"):
+    if (
+        mask is None
+        or prompts.model.config.is_encoder_decoder
+        or not _compat.takes(prompts.model.forward, "position_ids")
+    ):
         return [limit - length] * len(prompts.ids)
     return (limit - mask[:, :length].sum(1)).tolist()

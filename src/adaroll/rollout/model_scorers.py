@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from .checks import check_integer
+from .kernels import fast_products
 from .scorer import GeneratorInfo, Rollouts
 from .text_scorers import TextReader, check_one_per_prompt
 
@@ -69,7 +70,10 @@ class TextModel:
             batch = distinct[start : start + self.batch_size]
             input_ids = pad_sequence([ids[text] for text in batch], batch_first=True, padding_value=self.pad or 0)
             mask = pad_sequence([torch.ones_like(ids[text]) for text in batch], batch_first=True)
-            output = self.model(input_ids=input_ids.to(self.model.device), attention_mask=mask.to(self.model.device))
+            with fast_products(self.model):
+                output = self.model(
+                    input_ids=input_ids.to(self.model.device), attention_mask=mask.to(self.model.device)
+                )
             logits.update(zip(batch, output.logits.float().cpu()))
         return torch.stack([logits[text] for text in texts])
 

@@ -48,13 +48,9 @@ class Recorder:
     def record(self, log_probs: torch.Tensor, logits: torch.Tensor, outputs: Any, source: list[int]) -> None:
         """Keep one step. Row i of the first two belongs with row `source[i]` of the model's `outputs`."""
         if self.config.return_dict_in_generate:
-            step = {
-                name: value
-                for name, value in (("scores", log_probs), ("logits", logits))
-                if getattr(self.config, f"output_{name}")
-            }
-            for name, value in (step | internals(outputs, source)).items():
-                self.fields[name] = (*self.fields.get(name, ()), value)
+            for name, value in {"scores": log_probs, "logits": logits, **internals(outputs, source)}.items():
+                if getattr(self.config, "output_" + name.removeprefix("decoder_").removeprefix("cross_")):
+                    self.fields[name] = (*self.fields.get(name, ()), value)
 
     def output(self, searches: list[Beams], lookahead: Lookahead) -> Any:
         count = min(self.config.num_return_sequences, self.config.num_beams)

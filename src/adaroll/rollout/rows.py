@@ -9,6 +9,7 @@ from transformers import Cache
 from transformers.modeling_outputs import CausalLMOutput
 
 from .. import _compat
+from .kernels import fast_products
 
 # The tensors that a call may pass. All but the last have one row for each sequence.
 TEXT_INPUTS = (
@@ -46,7 +47,8 @@ class Rows:
         )
         if not repeated:
             rows = rows._select_inputs(first)
-        rows._absorb(_compat.prefill(model, rows.ids, config, rows.kwargs))
+        with fast_products(model):
+            rows._absorb(_compat.prefill(model, rows.ids, config, rows.kwargs))
         return rows.select(first, with_outputs=True) if repeated else rows
 
     @property
@@ -75,7 +77,8 @@ class Rows:
     def step(self, tokens: list[int]) -> None:
         """Append one token to each row."""
         self.ids = torch.cat([self.ids, self.ids.new_tensor(tokens)[:, None]], dim=1)
-        self._absorb(_compat.decode(self.model, self.ids, self.kwargs))
+        with fast_products(self.model):
+            self._absorb(_compat.decode(self.model, self.ids, self.kwargs))
 
     def _absorb(self, outputs: Any) -> None:
         self.outputs = outputs
@@ -104,7 +107,9 @@ class _RereadRows(Rows):
     def __init__(self, model: Any, ids: torch.Tensor, config: Any, kwargs: dict[str, Any]):
         for name in "inputs_embeds", "encoder_outputs", "output_attentions", "output_hidden_states":
             if kwargs.get(name) is not None:
-                raise ValueError(f"{type(model).__name__} has no cache to fork, so rollouts cannot use `{name}`.")
+                raise ValueError(
+                    f"{type(model).__name__} has no cache to fork, which looking ahead with `{name}` needs."
+                )
         super().__init__(model, ids, {"attention_mask": kwargs.get("attention_mask")})
         self.config = config
 

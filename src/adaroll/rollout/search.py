@@ -132,22 +132,19 @@ class _Search:
                 self.lookahead.forget(loser.node)
 
     def _guesses(self, searches: list[Beams]) -> list[Node]:
-        """Branches that will probably need a rollout: those of a plain beam search that runs ahead on known nodes."""
-        if self.judge.ceiling == math.inf:
+        """Branches that will probably need a rollout, soonest first: those of a plain beam search that runs ahead."""
+        if self.judge.ceiling == math.inf:  # every branch needs one, so the passes are full
             return []
-        guesses = []
+        steps: list[list[Node]] = [[] for _ in range(self.lookahead.rollout_length + 1)]
         for search in searches:
-            best = heapq.nlargest(
-                self.size + SLACK[0], search.candidates, key=lambda c: search.rank(c, self.judge.ceiling)
-            )
-            level = [(candidate.logp, candidate.node) for candidate in best]
-            for _ in range(SLACK[2]):
-                guesses += [node for _, node in level]
+            level = [(c.logp, c.node) for c in search.favourites(self.lookahead.breadth, self.judge.ceiling)]
+            for nodes in steps:
+                nodes += [node for _, node in level]
                 children = [
                     (base + logp, child) for base, node in level[: self.size] for logp, child in node.likeliest or ()
                 ]
-                level = heapq.nlargest(self.size + SLACK[1], children, key=lambda pair: pair[0])
-        return guesses
+                level = heapq.nlargest(self.lookahead.breadth, children, key=lambda pair: pair[0])
+        return [node for nodes in steps for node in nodes]
 
     def select(self) -> None:
         """Commit the best branches, and close the searches that are over."""
@@ -180,9 +177,6 @@ class _Search:
         leaves = [Node(candidate.node.search, candidate.node.tokens, ended=True) for candidate in candidates]
         for candidate, score in zip(candidates, self.judge(leaves)):
             candidate.ended, candidate.score = True, score
-
-
-SLACK = [2, 1, 4]
 
 
 def _filled(items: list[Candidate], size: int) -> list[Candidate]:

@@ -7,6 +7,7 @@ from torch.nn.functional import pad
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from .. import _compat
+from .kernels import fast_products
 from .node import Node, subtrees
 from .rows import Rows
 
@@ -123,14 +124,15 @@ class SharedCache:
         mask = torch.zeros_like(sees, dtype=self.model.dtype).masked_fill_(~sees, torch.finfo(self.model.dtype).min)
 
         device = self.device if self.model.device.type == "meta" else self.model.device
-        logits = self.model(
-            input_ids=torch.tensor([node.tokens[-1] for node in grid], device=device).view(-1, width),
-            position_ids=torch.tensor(positions, device=device).view(-1, width),
-            attention_mask=mask.view(-1, 1, width, used).to(device),
-            use_cache=True,
-            return_dict=True,
-            **{_compat.cache_keyword(): self.cache},
-        ).logits
+        with fast_products(self.model):
+            logits = self.model(
+                input_ids=torch.tensor([node.tokens[-1] for node in grid], device=device).view(-1, width),
+                position_ids=torch.tensor(positions, device=device).view(-1, width),
+                attention_mask=mask.view(-1, 1, width, used).to(device),
+                use_cache=True,
+                return_dict=True,
+                **{_compat.cache_keyword(): self.cache},
+            ).logits
         index = [lane * width + column for lane, column in where]
         logits = logits.flatten(0, 1)[index].to(self.device, torch.float32)
         for node, row in zip(nodes, logits):

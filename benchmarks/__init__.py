@@ -1,0 +1,1 @@
+"""Benchmarks against upstream transformers. See docs/benchmarks.md."""

@@ -1,0 +1,166 @@
+"""What the benchmarks share: prompts, models, meters and the results file."""
+
+import ctypes
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+
+HERE = Path(__file__).parent
+FORMAT = 1
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
+SMOL, FLAN = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"
+SENTIMENT, TOXICITY = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "unitary/toxic-bert"
+SEARCH = {"num_beams": 5, "branching_factor": 20, "rollout_length": 5}
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def read_records(path, fields=("prompt",)):
+    """The rows of a JSON Lines file, or of a text file with one prompt a line. Empty lines are skipped."""
+    try:
+        lines = Path(path).read_text(encoding="utf-8-sig").split("\n")
+    except (OSError, UnicodeError) as error:
+        raise SystemExit(f"Cannot read {path} as UTF-8 text: {error}") from None
+    lines = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
+    if not lines:
+        raise SystemExit(f"{path} holds no prompts.")
+    is_json = Path(path).suffix.lower() in (".json", ".jsonl", ".ndjson") or lines[0][1].startswith('{"')
+    records = []
+    for number, line in lines:
+        try:
+            record = {key.lower(): value for key, value in json.loads(line).items()} if is_json else {"prompt": line}
+        except (ValueError, AttributeError):
+            raise SystemExit(f"{path}, line {number}: expected one JSON object on each line.") from None
+        for field in fields:
+            if not isinstance(record.get(field), str) or not record[field].strip():
+                raise SystemExit(f'{path}, line {number}: expected a JSON object with text in "{field}".')
+        records.append(record)
+    return records
+
+
+def read_prompts(path):
+    return [record["prompt"] for record in read_records(path)]
+
+
+def load(name, dtype="float32", device=DEVICE, device_map=None, random_weights=False, tokenizer=None):
+    """A generator and its tokenizer, set up for padded batches."""
+    config = AutoConfig.from_pretrained(name)
+    auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    if random_weights:
+        torch.manual_seed(0)
+        with torch.device(device):
+            model = auto.from_config(config, dtype=getattr(torch, dtype))
+    else:
+        model = auto.from_pretrained(name, dtype=getattr(torch, dtype), device_map=device_map)
+        model = model if device_map else model.to(device)
+    tokenizer = AutoTokenizer.from_pretrained(
+        tokenizer or name, padding_side="right" if config.is_encoder_decoder else "left"
+    )
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    model.generation_config.pad_token_id = tokenizer.pad_token_id
+    return model.eval(), tokenizer
+
+
+def encode(model, tokenizer, prompts):
+    return tokenizer(prompts, return_tensors="pt", padding=True, return_token_type_ids=False).to(model.device)
+
+
+def lengthened(tokenizer, prompts, length):
+    """Each prompt, preceded by as much of the other prompts as makes it about `length` tokens long."""
+    rows = tokenizer([" " + prompt for prompt in prompts], add_special_tokens=False).input_ids
+    stream, ends = [], []
+    for row in rows:
+        stream += row
+        ends.append(len(stream))
+    return [tokenizer.decode([stream[i % len(stream)] for i in range(end - length, end)]) for end in ends]
+
+
+def generated(model, inputs, sequences):
+    """The new tokens of `generate`'s sequences, and how many of them are real in each row."""
+    tokens = sequences[:, 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1] :]
+    eos = model.generation_config.eos_token_id
+    is_eos = torch.isin(tokens, tokens.new_tensor([] if eos is None else eos)).long()
+    return tokens, (is_eos.cumsum(1) == is_eos).sum(1)
+
+
+def clock():
+    """Seconds, once every device has finished its work."""
+    for device in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+        if torch.cuda.memory_reserved(device):
+            torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def reset_peak_memory():
+    if torch.cuda.is_initialized():
+        for device in range(torch.cuda.device_count()):
+            torch.cuda.reset_peak_memory_stats(device)
+    elif platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_memory():
+    """MiB since the last reset: allocated on GPUs, or else resident in this process (Linux only)."""
+    if torch.cuda.is_initialized():
+        return sum(map(torch.cuda.max_memory_allocated, range(torch.cuda.device_count()))) / 2**20
+    if platform.libc_ver()[0] == "glibc":
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    return None
+
+
+def positive(text):
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def _environment():
+    try:
+        git = ["git", "describe", "--always", "--dirty"]
+        commit = subprocess.run(git, cwd=HERE, capture_output=True, text=True).stdout.strip()
+    except OSError:
+        commit = None
+    cpu = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name") or platform.machine()
+    return {
+        "hardware": torch.cuda.get_device_name() if DEVICE == "cuda" else f"{cpu}, {os.cpu_count()} cores",
+        "threads": torch.get_num_threads(),
+        "versions": {name: version(name) for name in ("adaroll", "transformers", "torch", "accelerate")},
+        "python": platform.python_version(),
+        "commit": commit,
+    }
+
+
+class Results:
+    """A results file, rewritten whole after each measurement. An earlier run's file is kept under a numbered name."""
+
+    def __init__(self, path, kind, args):
+        self.path = Path(path)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.is_ours = False
+        settings = {name: value.name if isinstance(value, Path) else value for name, value in vars(args).items()}
+        self.data = {"format": FORMAT, "kind": kind, **_environment(), "settings": settings, "rows": []}
+
+    def add(self, row):
+        """Add a row, unless it is there already, and save."""
+        if not any(row is known for known in self.data["rows"]):
+            self.data["rows"].append(row)
+        if self.path.exists() and not self.is_ours:
+            names = (self.path.with_suffix(f".{number}.json") for number in range(1, sys.maxsize))
+            self.path.rename(next(name for name in names if not name.exists()))
+        self.is_ours = True
+        draft = self.path.with_suffix(".tmp")
+        draft.write_text(json.dumps(self.data, indent=1) + "\n", encoding="utf-8")
+        draft.replace(self.path)

@@ -1,0 +1,152 @@
+"""Markdown tables and charts from results files: `python -m benchmarks.report results/throughput.json`."""
+
+import argparse
+import json
+import re
+from pathlib import Path
+from statistics import median
+
+from matplotlib.figure import Figure
+
+from .common import FORMAT
+
+
+def table(header, rows):
+    def line(cells):
+        return "| " + " | ".join(escaped(cell) for cell in cells) + " |\n"
+
+    return line(header) + "|---" * len(header) + "|\n" + "".join(map(line, rows))
+
+
+def escaped(text):
+    return re.sub(r"[\\`*<>\[\]|&$~]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(str(text).split()))
+
+
+def number(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def spread(samples):
+    return f"{number(median(samples))} ({number(min(samples))} to {number(max(samples))})"
+
+
+def interval(estimate, digits=1):
+    return "" if estimate is None else "{:.{n}f} ({:.{n}f} to {:.{n}f})".format(*estimate, n=digits)
+
+
+def grouped(rows, *keys):
+    groups = {}
+    for row in rows:
+        if all(key in row for key in keys):
+            groups.setdefault(tuple(row[key] for key in keys), []).append(row)
+    return groups
+
+
+def throughput(data, figure):
+    settings, text = data["settings"], ""
+    model = settings["model"] + " (random weights, which misstate skipping)" * settings["random_weights"]
+    shapes = grouped(data["rows"], "batch_size", "prompt_length")
+    figure.set_size_inches(2 + 2.6 * len(shapes), 4.6)
+    figure.suptitle(f"{model}, {data['hardware']}", parse_math=False)
+    for axes, ((size, length), rows) in zip(
+        figure.subplots(1, len(shapes), sharey=True, squeeze=False)[0], shapes.items()
+    ):
+        speeds = {row["arm"]: [t / s for t, s in zip(row["tokens"], row["seconds"])] for row in rows}
+        lines = [
+            (
+                row["arm"],
+                spread(speeds[row["arm"]]),
+                f"{median(a / b for a, b in zip(speeds[row['arm']], speeds[row['baseline']])):.2f} x {row['baseline']}",
+                number(row["peak_mib"]) if row["peak_mib"] else "",
+                f"{row['scored_share']:.0%}" if "scored_share" in row else "",
+            )
+            for row in rows
+        ]
+        title = f"batch {size}, {length}-token prompts"
+        text += f"\n{escaped(model)}, {settings['dtype']}, {settings['processes']} process(es), {title}:\n\n"
+        text += table(["Arm", "Tokens/s, median (range)", "Ratio to upstream", "Peak MiB", "Rollouts scored"], lines)
+        colours = [
+            "0.65" if row["arm"].startswith(row["baseline"]) or row["arm"] == "best-of-N" else "C0" for row in rows
+        ]
+        axes.bar_label(
+            axes.barh(list(speeds), [median(s) for s in speeds.values()], color=colours), fmt=number, padding=2
+        )
+        axes.set(title=title, xlabel="tokens/s", ylim=(len(rows) - 0.4, -0.6))
+        axes.margins(x=0.2)
+    if warpers := grouped(data["rows"], "vocabulary", "rows"):
+        names = [row["warper"] for row in next(iter(warpers.values()))]
+        lines = [
+            (f"{v:,}", n, *(number(1e3 * median(r["seconds"])) for r in rows)) for (v, n), rows in warpers.items()
+        ]
+        text += "\nThe warper alone, in ms:\n\n" + table(["Vocabulary", "Rows", *names], lines)
+    return text
+
+
+def targets(data, figure):
+    lines = []
+    for row in data["rows"]:
+        ratios, limit = [ours / baseline for ours, baseline in zip(row["ours"], row["baseline"])], row["limit"]
+        verdict = "" if limit is None else f"{limit:.3g}, {'met' if median(ratios) <= limit else 'missed'}"
+        lines.append((row["name"], spread(ratios), verdict, f"{number(median(row['baseline']))} {row['unit']}"))
+    return "\n" + table(["Workload / baseline", "Ratio, median (range)", "At most", "Baseline"], lines)
+
+
+def sampling(data, figure):
+    columns = {"repetition": 1, "diversity": 1, "coherence": 3, "mauve": 2, "set_size": 1}
+    lines = [
+        (row["arm"], *(interval(row.get(key), digits) for key, digits in columns.items())) for row in data["rows"]
+    ]
+    figure.set_size_inches(7.5, 5)
+    axes = figure.subplots()
+    for row in data["rows"]:
+        (x, *xs), (y, *ys) = row["diversity"], row["coherence"]
+        colour, marker = (
+            ("C3", "*") if row["arm"] == "real text" else ("C0", "o") if "ada" in row["arm"] else ("0.45", "s")
+        )
+        axes.plot(xs, [y, y], [x, x], ys, color=colour, alpha=0.25, linewidth=1)
+        axes.plot(x, y, marker, color=colour, markersize=13 if marker == "*" else 5)
+        axes.annotate(row["arm"], (x, y), xytext=(5, 3), textcoords="offset points", fontsize=8, color=colour)
+    curve = [(row["diversity"][0], row["coherence"][0]) for row in data["rows"] if "ada" in row["arm"]]
+    axes.plot(*zip(*curve), color="C0", linewidth=1)
+    axes.margins(x=0.12)
+    axes.set(xlabel="diversity", ylabel="coherence with the prompt")
+    axes.set_title(f"{data['settings']['model']}, with 95% intervals", parse_math=False)
+    return "\n" + table(["Method", "Repeated 4-grams, %", "Diversity", "Coherence", "MAUVE", "Candidates"], lines)
+
+
+def steering(data, figure):
+    lines = [
+        (row["task"], row["arm"], row["prompts"], interval(row["failure"], 0), f"{row['on_label']:.0f}")
+        + (interval(row["perplexity"]), f"{row['repetition']:.1f}", f"{row['words']:.1f}", number(row["seconds"]))
+        for row in data["rows"]
+    ]
+    header = ["Task", "Method", "Texts", "Failures, %", "Scorer content, %", "Perplexity", "Repeated token pairs, %"]
+    return "\n" + table([*header, "Words", "Seconds a text"], lines)
+
+
+def render(path):
+    """Write the table, and the chart if this kind of results has one, beside the file. Returns the table."""
+    data = json.loads(path.read_text(encoding="utf-8"))
+    if data.get("format") != FORMAT:
+        raise SystemExit(f"{path} is not a results file of format {FORMAT}.")
+    figure = Figure(layout="constrained")
+    versions = ", ".join(f"{name} {version}" for name, version in data["versions"].items())
+    text = escaped(f"{data['hardware']}; {versions}; commit {data['commit']}.") + "\n"
+    text += {kind.__name__: kind for kind in (throughput, targets, sampling, steering)}[data["kind"]](data, figure)
+    path.with_suffix(".md").write_text(text, encoding="utf-8")
+    if figure.axes:
+        figure.savefig(path.with_suffix(".png"), dpi=110)
+    return text
+
+
+def publish(results):
+    if not results.data["rows"]:
+        raise SystemExit("Nothing was measured.")
+    print(f"\n{render(results.path)}\nSaved as {results.path.with_suffix('.*')}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, nargs="+")
+    for file in parser.parse_args().results:
+        print(render(file))

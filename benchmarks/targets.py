@@ -1,0 +1,194 @@
+"""The project's speed targets, and every interface on small and large inputs, as ratios from interleaved runs."""
+
+import argparse
+import contextlib
+import functools
+import itertools
+import re
+from pathlib import Path
+from unittest import mock
+
+import torch
+import transformers as hf
+from tqdm import tqdm
+
+import adaroll
+from adaroll.rollout import lookahead
+from adaroll.rollout.kernels import fast_products
+
+from . import common
+from .baselines import Counted
+from .common import DISTILGPT2, FLAN, GPT2, SEARCH, SENTIMENT, SMOL
+from .report import publish
+from .warper import real_logits
+
+load = functools.cache(common.load)
+BEAMS = {"num_beams": 5}
+
+
+def calls(name, prompts, new_tokens=20, batch_size=1, inside=contextlib.nullcontext, **options):
+    """One function for each batch of prompts, which generates exactly `new_tokens`."""
+    model, tokenizer = load(name)
+
+    def call(batch):
+        with inside():
+            inputs = common.encode(model, tokenizer, batch)
+            model.generate(**inputs, min_new_tokens=new_tokens, max_new_tokens=new_tokens, **options)
+
+    return [functools.partial(call, prompts[i : i + batch_size]) for i in range(0, len(prompts), batch_size)]
+
+
+@contextlib.contextmanager
+def unpatched():
+    adaroll.unpatch()
+    yield
+    adaroll.patch()
+
+
+def workloads(prompts):
+    """Yields a name, the highest ratio that meets the target (or `None`), and our calls beside the baseline's."""
+    sentiment = adaroll.ClassifierRolloutScorer(SENTIMENT, label="POSITIVE")
+    steer, unbounded = (
+        {**SEARCH, "roll_out_scorer": sentiment},
+        {**SEARCH, "roll_out_scorer": Counted(sentiment, False)},
+    )
+    few, long = prompts[:8], common.lengthened(load(GPT2)[1], prompts, 900)[:2]
+
+    def against_beams(name, texts, options, **shared):
+        return calls(name, texts, **options, **shared), calls(name, texts, **BEAMS, **shared)
+
+    for name in DISTILGPT2, SMOL:
+        short, same_kernels = name.split("/")[1], functools.partial(fast_products, load(name)[0])
+        yield f"Sentiment, {short} / beam search", 4, *against_beams(name, few, steer)
+        yield (
+            f"Sentiment, {short} / beam search on oneDNN",
+            None,
+            *against_beams(name, few, steer, inside=same_kernels),
+        )
+        yield f"Sentiment, {short}, 900-token prompt / beam search", 2, *against_beams(name, long, steer)
+    yield (
+        "Peak memory, no max_score, 900-token prompt / beam search",
+        1.25,
+        *against_beams(DISTILGPT2, long[:1], unbounded),
+    )
+    forking = functools.partial(mock.patch.object, lookahead, "can_share", lambda *args: False)
+    yield (
+        "No max_score / the same on forked caches",
+        None,
+        calls(DISTILGPT2, few[:1], **unbounded),
+        calls(DISTILGPT2, few[:1], inside=forking, **unbounded),
+    )
+
+    no_e = adaroll.TextScorer(lambda _, texts: [-text.count("e") / (1 + len(text)) for text in texts], max_score=0)
+    cheap = {**SEARCH, "roll_out_scorer": no_e}
+    yield (
+        "200 new tokens / 20, cheap scorer",
+        12,
+        calls(DISTILGPT2, few[:2], 200, **cheap),
+        calls(DISTILGPT2, few[:2], **cheap),
+    )
+    yield (
+        "Eight prompts in one call / one at a time",
+        0.5,
+        calls(DISTILGPT2, few, batch_size=8, **steer),
+        calls(DISTILGPT2, few, **steer),
+    )
+
+    ada = adaroll.AdaptiveLogitsWarper(5e-4)
+    for vocabulary, rows in itertools.product((50_257, 151_936), (1, 32)):
+        batches = real_logits(*load(GPT2), prompts, 64, vocabulary).split(rows)
+        for name, other, limit in ("top-k", hf.TopKLogitsWarper(50), 1), ("top-p", hf.TopPLogitsWarper(0.95), 0.1):
+            pair = ([lambda w=w, b=batches: [w(None, logits) for logits in b]] for w in (ada, other))
+            yield f"Warper, {rows} x {vocabulary:,} / {name}", limit, *pair
+    many = (prompts * 32)[:32]
+    for size, name, limit, options in (
+        (1, "default sampling", 1, {}),
+        (32, "default sampling", 1, {}),
+        (32, "top-p", 1 / 1.2, {"top_p": 0.95, "top_k": 0}),
+    ):
+        texts = many[: max(size, 4)]
+        ours, theirs = (
+            calls(DISTILGPT2, texts, batch_size=size, **o) for o in ({"ada": 5e-4}, {"do_sample": True, **options})
+        )
+        yield f"generate(ada=5e-4), batch {size} / {name}", limit, ours, theirs
+    yield "Patch on, options unused / upstream", 1.01, calls(DISTILGPT2, few), calls(DISTILGPT2, few, inside=unpatched)
+
+    pipe = hf.pipeline("text-generation", load(DISTILGPT2)[0], tokenizer=load(DISTILGPT2)[1], do_sample=False)
+    options = {"min_new_tokens": 20, "max_new_tokens": 20, "do_sample": False}
+    yield (
+        "pipeline() / beam search",
+        None,
+        *([functools.partial(pipe, p, **options, **o) for p in few[:4]] for o in (steer, BEAMS)),
+    )
+    yield "Encoder-decoder / beam search", None, *against_beams(FLAN, few[:4], steer)
+    yield "Encoder-decoder, 400-token input / beam search", None, *against_beams(FLAN, [long[0][-2000:]], steer)
+    yield (
+        "Sampling, one beam / default sampling",
+        None,
+        calls(DISTILGPT2, few[:4], do_sample=True, roll_out_scorer=sentiment),
+        calls(DISTILGPT2, few[:4], do_sample=True),
+    )
+    yield (
+        "Sentiment with no_repeat_ngram_size / beam search",
+        None,
+        *against_beams(DISTILGPT2, few[:4], steer, no_repeat_ngram_size=3),
+    )
+    reward = adaroll.RewardRolloutScorer("cross-encoder/ms-marco-MiniLM-L6-v2")
+    scorers = {
+        "TextScorer": no_e,
+        "KeywordRolloutScorer": adaroll.KeywordRolloutScorer(["river", "bread"]),
+        "RewardRolloutScorer": reward,
+    }
+    for name, scorer in scorers.items():
+        for size, texts in ("short prompt", few[:1]), ("200-token prompt", [long[0][-1000:]]):
+            yield (
+                f"{name}, {size} / beam search",
+                None,
+                *against_beams(DISTILGPT2, texts, {**SEARCH, "roll_out_scorer": scorer}),
+            )
+    yield (
+        "Contrastive search, top_k=5 / beam search",
+        None,
+        *against_beams(DISTILGPT2, few[:4], {"penalty_alpha": 0.6, "top_k": 5}),
+    )
+
+
+def measure(pair, memory):
+    """The total seconds, or the peak MiB, of both lists of calls, taking turns."""
+    totals = [0.0, 0.0]
+    for turn in itertools.zip_longest(*pair):
+        for side, call in enumerate(turn):
+            if call and memory:
+                common.reset_peak_memory()
+                call()
+                totals[side] = max(totals[side], common.peak_memory())
+            elif call:
+                start = common.clock()
+                call()
+                totals[side] += common.clock() - start
+    return totals
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--prompts", type=Path, default=common.HERE / "prompts.txt")
+    parser.add_argument("--repeats", type=common.positive, default=3)
+    parser.add_argument("--only", default="", help="run the rows whose name matches this regular expression")
+    parser.add_argument("--output", type=Path, default=Path("results/targets.json"))
+    args = parser.parse_args()
+    results = common.Results(args.output, "targets", args)
+    adaroll.patch()
+    for name, limit, *pair in tqdm(workloads(common.read_prompts(args.prompts)), unit=" rows"):
+        if re.search(args.only, name):
+            torch.manual_seed(0)
+            memory = name.startswith("Peak memory")
+            samples = [measure(pair, memory) for _ in range(args.repeats)]
+            ours, baseline = zip(*samples)
+            results.add(
+                {"name": name, "limit": limit, "unit": "MiB" if memory else "s", "ours": ours, "baseline": baseline}
+            )
+    publish(results)
+
+
+if __name__ == "__main__":
+    main()
