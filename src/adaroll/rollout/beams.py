@@ -85,10 +85,15 @@ class Beams:
         return self.rank(best[places - 1]) if len(best) >= places and best[places - 1].score != -math.inf else ()
 
     def next_wave(self, ceiling: float) -> list[Candidate]:
-        """The candidates to score next. Waves start small and double, since each raises the bar for the rest."""
+        """The candidates to score next. Waves start small and double, since each may raise the bar for the rest."""
         waiting = [c for c in self.contenders(ceiling) if c.score is None]
-        scored = sum(c.score is not None for c in self.candidates)
-        return waiting if ceiling == math.inf else waiting[: max(self.shown, self.size + 1, scored)]
+        scores = [c.score for c in self.candidates if c.score is not None]
+        size = max(self.shown, self.size + 1, len(scores))
+        if scores and waiting:  # take at once those that would contend even if all did as well as the best so far
+            hope = max(scores)
+            bar = self.rank(self.favourites(self.size, hope)[-1], hope)
+            size = max(size, sum(self.rank(candidate, ceiling) > bar for candidate in waiting))
+        return waiting if ceiling == math.inf else waiting[:size]
 
     def select(self, best: list[Candidate]) -> None:
         """End a step, given the candidates to choose from, best first."""

@@ -31,7 +31,8 @@ class Lookahead:
         self.breadth = num_beams + 2  # how many branches of each coming step are guessed at
         self.roots = [Node(search) for search in range(len(prompt_of))]
         self.room = _positions_left(prompts)
-        width = 128 if prompts.ids.is_cpu else 1024
+        # Up to `free_width` rows, a pass costs about as much for its fixed work as for its rows.
+        width, self.free_width = (128, 32) if prompts.model.device.type == "cpu" else (1024, 256)
         self.cache: SharedCache | ForkedCache
         if can_share(prompts, endings.max_new_tokens):
             slots = (
@@ -74,7 +75,7 @@ class Lookahead:
         """
         if self.cache.remembers:
             while tips := self._tips(branches):
-                self._run(list(dict.fromkeys(tips + self._tips(guesses())))[: max(len(tips), self.cache.width)])
+                self._run(list(dict.fromkeys(tips + self._tips(guesses())))[: max(len(tips), self.free_width)])
         else:
             growing = [(branch, branch) for branch in branches if self._tips([branch])]
             while growing:
