@@ -3,8 +3,11 @@ TORCH := torch==2.13.0
 OLD_RELEASES := 4.57.6 5.17.0
 PROCS ?= 1
 BIN := .venv/bin
+# accelerate starts several local processes only under --multi_gpu. Without a GPU they run on the CPU, over gloo.
+LAUNCH = $(BIN)/accelerate launch --num_processes $(PROCS) $(if $(filter-out 1,$(PROCS)),--multi_gpu) \
+	--num_machines 1 --mixed_precision no --dynamo_backend no
 
-.PHONY: demo test lint test-matrix sweep check-install
+.PHONY: demo test lint test-matrix sweep check-install bench bench-quick examples-quick patches check-patches fork hub
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
@@ -27,6 +30,33 @@ sweep: .venv/ready
 
 check-install: .venv/ready
 	$(BIN)/python tests/check_install.py
+
+bench: .venv/ready
+	$(LAUNCH) -m benchmarks.throughput $(ARGS)
+	$(BIN)/python -m benchmarks.targets
+	$(BIN)/python -m benchmarks.sampling
+	$(BIN)/python -m benchmarks.steering
+
+bench-quick: .venv/ready
+	$(LAUNCH) -m benchmarks.throughput --batch-sizes 1 --prompt-lengths 16 --num-prompts 3 --new-tokens 4 --repeats 2 \
+		--best-of 8 --warper-rows 1 16 --warper-vocabularies 32000 --output results/quick.json $(ARGS)
+
+examples-quick: .venv/ready
+	$(BIN)/python examples/jokes.py examples/jokes.txt --from-scratch --width 32 --steps 30 --count 1
+	$(BIN)/python examples/ant_hill.py --steps 200 --ants 4
+
+patches: .venv/ready
+	$(BIN)/python -m patches.series write
+
+check-patches: .venv/ready
+	bash patches/check.sh $(BIN)/python
+
+fork: .venv/ready
+	$(BIN)/python -m patches.series apply build/fork
+	@echo "Install it with: pip install ./build/fork"
+
+hub: .venv/ready
+	$(BIN)/python -m patches.hub build/hub
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -25,7 +25,7 @@ def best_of_n(model, tokenizer, inputs, scorer, n, **options):
 
 
 class Counted(RolloutScorer):
-    """Counts the rows that `scorer` is asked about. With `bounded=False` it hides `max_score`, so nothing is skipped."""
+    """Counts the rows that `scorer` is asked about. `bounded=False` hides `max_score`, so none is skipped."""
 
     def __init__(self, scorer, bounded=True):
         self.scorer, self.weight, self.rows = scorer, scorer.weight, 0

@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+from operator import truediv
 from pathlib import Path
 from statistics import median
 
@@ -56,7 +57,7 @@ def throughput(data, figure):
             (
                 row["arm"],
                 spread(speeds[row["arm"]]),
-                f"{median(a / b for a, b in zip(speeds[row['arm']], speeds[row['baseline']])):.2f} x {row['baseline']}",
+                f"{median(map(truediv, speeds[row['arm']], speeds[row['baseline']])):.2f} x {row['baseline']}",
                 number(row["peak_mib"]) if row["peak_mib"] else "",
                 f"{row['scored_share']:.0%}" if "scored_share" in row else "",
             )

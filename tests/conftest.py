@@ -1,13 +1,18 @@
 import pytest
 import torch
 
-import adaroll
+from .subject import NATIVE
 
 
 @pytest.fixture(autouse=True)
 def _patch_on(request):
     """Tests run seeded and, unless marked `unpatched`, with the patch on."""
     torch.manual_seed(0)
+    if NATIVE:
+        yield
+        return
+    import adaroll
+
     if request.node.get_closest_marker("unpatched") is None:
         adaroll.patch()
     yield

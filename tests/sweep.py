@@ -26,12 +26,22 @@ MORE_SIZES = {
 }  # fmt: skip
 
 
+def shrunk(config):
+    """Overrides that make a config tiny, with its text, vision and other parts."""
+    defaults = config.to_dict()
+    sizes = {name: size for name, size in MORE_SIZES.items() if defaults.get(name) is not None}
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            sizes[name] = {"model_type": part.model_type, **tiny.sizes_for(part), **shrunk(part), "pad_token_id": 0}
+    return sizes
+
+
 def runnable(model_type):
     """A tiny model on which upstream's own `generate` runs, or `None`."""
-    for more in {}, {"num_key_value_heads": 4}, {"num_heads": 8}, {"num_hidden_layers": 4}, {"layer_types": None}:
+    hybrid = {"layer_types": ["linear_attention", "full_attention"]}
+    for more in {}, {"num_key_value_heads": 4}, {"num_heads": 8}, {"num_hidden_layers": 4}, hybrid:
         try:
-            defaults = transformers.AutoConfig.for_model(model_type).to_dict()
-            sizes = {name: size for name, size in MORE_SIZES.items() if defaults.get(name) is not None} | more
+            sizes = shrunk(transformers.AutoConfig.for_model(model_type)) | more
             with torch.device("meta"):
                 if tiny.unsharpened(model_type, **sizes).num_parameters() > 2e7:
                     return None
@@ -54,20 +64,36 @@ def upstream_agrees(model):
     )
 
 
+def equals_upstream(model, prompts):
+    options = {**tiny.batch(prompts), "max_new_tokens": 6}
+    return torch.equal(model.generate(**options, roll_out_scorer=tiny.Constant(0, 0)), model.generate(**options))
+
+
+def failure(model, prompts):
+    try:
+        tiny.assert_matches_oracle(model, prompts)
+    except Exception as error:
+        return error
+    return None
+
+
 def verdict(model_type):
     if (model := runnable(model_type)) is None:
         return "not built", ""
     with tiny.ForwardCounter(model) as passes:
-        try:
-            tiny.assert_matches_oracle(model, PROMPTS)
-            return "pass", ""
-        except Exception as error:
-            failure = error
-    if isinstance(failure, ValueError) and not passes.count:
-        return "refuse", failure
-    if isinstance(failure, AssertionError) and not upstream_agrees(model):
-        return "upstream differs too", ""
-    return "fail", repr(failure)[:150]
+        error = failure(model, PROMPTS)
+    if error is None:
+        return "pass", ""
+    if isinstance(error, ValueError) and not passes.count:
+        return "refuse", error
+    if isinstance(error, AssertionError) and not upstream_agrees(model):  # so the oracle is no yardstick
+        if failure(model, tiny.random_prompts(6, 6)) is None and equals_upstream(model, PROMPTS):
+            return "pass without padding, as upstream with it", ""
+        if equals_upstream(model, PROMPTS):
+            return "as upstream", ""
+        if equals_upstream(model, tiny.random_prompts(6, 6)):
+            return "as upstream without padding", ""
+    return "fail", repr(error)[:150]
 
 
 def main():

@@ -8,9 +8,8 @@ import pytest
 import torch
 import transformers as hf
 
-from adaroll import AdaptiveLogitsWarper
-
 from .oracles import adaptive_set
+from .subject import AdaptiveLogitsWarper
 from .tiny import DEVICE, GPT2, assert_refused, batch, build, random_prompts, real
 
 TEXT = (

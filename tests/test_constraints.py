@@ -23,11 +23,16 @@ from .tiny import (
 )
 
 EOS = list(range(3, 15))
+BIAS = [[[20], 4.0], [[20, 21], 9.0]]
 HALF = list(range(1, VOCAB, 2))
 
 
 def allowed(prompt_index, ids):
     return [token for token in range(1, VOCAB) if (token + prompt_index + int(ids[-1])) % 3]
+
+
+def allowed_for(prompt_index):
+    return hf.PrefixConstrainedLogitsProcessor(lambda _, ids: allowed(prompt_index, ids), 1)
 
 
 class NoNeighbours(hf.LogitsProcessor):
@@ -43,14 +48,14 @@ CASES = [
     ("no_repeat_ngram_size", 1, lambda *_: hf.NoRepeatNGramLogitsProcessor(1)),
     ("repetition_penalty", 3.0, lambda *_: hf.RepetitionPenaltyLogitsProcessor(3.0)),
     ("bad_words_ids", [[t] for t in HALF[8:]], lambda *_: hf.NoBadWordsLogitsProcessor([[t] for t in HALF[8:]])),
-    ("sequence_bias", [[[20], 4.0], [[20, 21], 9.0]], lambda *_: hf.SequenceBiasLogitsProcessor([[[20], 4.0], [[20, 21], 9.0]])),
+    ("sequence_bias", BIAS, lambda *_: hf.SequenceBiasLogitsProcessor(BIAS)),
     ("suppress_tokens", HALF, lambda *_: hf.SuppressTokensLogitsProcessor(HALF)),
     ("min_new_tokens", 4, lambda i, ids, n: hf.MinNewTokensLengthLogitsProcessor(n, 4, EOS)),
     ("min_length", 7, lambda *_: hf.MinLengthLogitsProcessor(7, EOS)),
     ("forced_eos_token_id", 3, lambda i, ids, n: hf.ForcedEOSTokenLogitsProcessor(n + 6, 3)),
     ("encoder_no_repeat_ngram_size", 1, lambda i, ids, n: hf.EncoderNoRepeatNGramLogitsProcessor(1, ids)),
     ("encoder_repetition_penalty", 2.0, lambda i, ids, n: hf.EncoderRepetitionPenaltyLogitsProcessor(2.0, ids)),
-    ("prefix_allowed_tokens_fn", allowed, lambda i, *_: hf.PrefixConstrainedLogitsProcessor(lambda _, ids: allowed(i, ids), 1)),
+    ("prefix_allowed_tokens_fn", allowed, lambda i, *_: allowed_for(i)),
     ("logits_processor", [NoNeighbours()], lambda *_: NoNeighbours()),
 ]  # fmt: skip
 

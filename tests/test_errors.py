@@ -7,8 +7,7 @@ import pytest
 import torch
 from transformers import GenerationConfig, TextStreamer
 
-from adaroll import RolloutScorer
-
+from .subject import RolloutScorer
 from .tiny import SEARCH, Constant, HashScorer, assert_refused, batch, build, random_prompts, shared_model
 
 both_shapes = pytest.mark.parametrize("model_type", ["gpt2", "t5"])

@@ -6,9 +6,7 @@ import pytest
 import torch
 import transformers as hf
 
-from adaroll import AdaptiveLogitsWarper
-from adaroll.rollout import shared
-
+from .subject import AdaptiveLogitsWarper, shared
 from .tiny import (
     DEVICE,
     FLAN,

@@ -115,8 +115,10 @@ assert ("adaroll" in sys.modules) == hasattr(hf.GenerationConfig, "ada") == (sys
 torch.manual_seed(0)
 model = hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=99, n_embd=8, n_layer=1, n_head=1, bos_token_id=1, eos_token_id=2))
 for options in CALLS:
-    output = model.generate(torch.tensor([[4, 5]]), max_length=9, return_dict_in_generate=True, output_scores=True, **options)
-    print(__name__, sys.argv[2:], output.sequences, torch.stack(output.scores).tolist(), torch.rand(1), model.generation_config)
+    options.update(max_length=9, return_dict_in_generate=True, output_scores=True)
+    output = model.generate(torch.tensor([[4, 5]]), **options)
+    print(output.sequences, torch.stack(output.scores).tolist(), torch.rand(1), model.generation_config)
+print(__name__, sys.argv[2:])
 """
 CALLS = [
     {},

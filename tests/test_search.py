@@ -8,9 +8,8 @@ import torch
 from scipy.stats import chisquare
 from transformers import StoppingCriteria
 
-from adaroll import RolloutScorer
-
 from . import oracles
+from .subject import RolloutScorer
 from .tiny import SEARCH, VOCAB, Constant, HashScorer, assert_matches_oracle, batch, random_prompts, shared_model
 
 # GPT-2 runs on the shared cache and Bloom on forked ones.

@@ -9,9 +9,8 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
-from adaroll import RolloutScorer
-
 from . import oracles
+from .subject import RolloutScorer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCAB, PAD = 48, 0
@@ -33,6 +32,11 @@ _SIZES = {
 }
 
 
+def sizes_for(config):
+    known = config.to_dict()
+    return {name: size for size, names in _SIZES.items() for name in names.split() if name in known}
+
+
 def build(model_type, attention=None, **overrides):
     """A random model with peaked logits, no EOS, and padding token 0."""
     return sharpened(unsharpened(model_type, attention, **overrides))
@@ -41,8 +45,7 @@ def build(model_type, attention=None, **overrides):
 def unsharpened(model_type, attention=None, **overrides):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {model_type}")
-    known = AutoConfig.for_model(model_type).to_dict()
-    sizes = {name: size for size, names in _SIZES.items() for name in names.split() if name in known}
+    sizes = sizes_for(AutoConfig.for_model(model_type))
     tokens = {"pad_token_id": PAD, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
     config = AutoConfig.for_model(model_type, **{**sizes, **tokens, **overrides})
     auto = AutoModelForSeq2SeqLM if model_type in ("t5", "bart") else AutoModelForCausalLM

@@ -20,7 +20,7 @@ def is_filled(config: Any) -> bool:
 
     In 4.x every config does. In 5.x fields are `None` until a pipeline or a trainer fills them in.
     """
-    defaults = getattr(GenerationConfig, "_get_default_generation_params", dict)()
+    defaults: dict[str, Any] = getattr(GenerationConfig, "_get_default_generation_params", dict)()
     return all(getattr(config, name, value) is not None for name, value in defaults.items() if value is not None)
 
 

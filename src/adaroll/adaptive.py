@@ -41,7 +41,7 @@ class AdaptiveLogitsWarper(LogitsProcessor):
     supports_continuous_batching = True
 
     def __init__(self, ada: float, filter_value: float = -float("Inf"), min_tokens_to_keep: int = 1):
-        if isinstance(ada, bool) or not isinstance(ada, Real) or not 0 <= ada <= 1:
+        if isinstance(ada, bool) or not isinstance(ada, (float, Real)) or not 0 <= ada <= 1:
             raise ValueError(f"`ada` has to be a float in the [0, 1] interval, such as 5e-4, but is {ada!r}")
         if isinstance(min_tokens_to_keep, bool) or not isinstance(min_tokens_to_keep, int) or min_tokens_to_keep < 1:
             raise ValueError(f"`min_tokens_to_keep` has to be a positive integer, but is {min_tokens_to_keep!r}")

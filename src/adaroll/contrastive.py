@@ -1,7 +1,6 @@
 """Contrastive search (Su et al., 2022, arXiv 2202.06417), which transformers now runs only as remote code."""
 
 import math
-from numbers import Real
 from typing import Any
 
 import torch
@@ -31,7 +30,7 @@ def contrastive_search(
         generation_config.penalty_alpha,
         model.config.is_encoder_decoder,
     )
-    if not isinstance(alpha, Real) or alpha > 1:
+    if alpha > 1:
         raise ValueError(f"`penalty_alpha` has to be a float in the [0, 1] interval, but is {alpha!r}.")
     check_forkable(model, {**model_kwargs, "synced_gpus": synced_gpus}, option="penalty_alpha")
     if (cache := model_kwargs.get(_compat.cache_keyword())) is not None and cache.get_seq_length():

@@ -65,7 +65,7 @@ def patched() -> Iterator[None]:
 
 def _wrap(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
     """A method that calls `wrapper(original, ...)` until it is retired, and `original(...)` from then on."""
-    target = [functools.partial(wrapper, original), original]
+    target: list[Callable[..., Any]] = [functools.partial(wrapper, original), original]
 
     @functools.wraps(original)
     def method(*args: Any, **kwargs: Any) -> Any:

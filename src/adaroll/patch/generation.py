@@ -37,16 +37,15 @@ class _RolloutCall:
 def _extract_generation_mode_kwargs(
     original: Method, self: Any, custom_generate: Any, kwargs: dict[str, Any], *args: Any, **rest: Any
 ) -> Any:
-    if isinstance(kwargs.get("roll_out_scorer"), getattr(transformers, "RolloutScorer", ())):
+    if "roll_out_scorer" in kwargs and isinstance(
+        kwargs["roll_out_scorer"], getattr(transformers, "RolloutScorer", ())
+    ):
         return original(self, custom_generate, kwargs, *args, **rest)  # this transformers has the search itself
-    checks.check_scorer_given(kwargs)
-    if (scorer := kwargs.pop("roll_out_scorer", None)) is None:
-        return original(self, custom_generate, kwargs, *args, **rest)
-    if custom_generate is not None:
-        raise checks.conflict("`custom_generate`")
-    sizes = {name: kwargs.pop(name) for name in checks.DEFAULTS if name in kwargs}
+    checks.check_keywords(kwargs, custom_generate)
+    scorer = kwargs.pop("roll_out_scorer", None)
     mode_kwargs = original(self, custom_generate, kwargs, *args, **rest)
-    kwargs.update(sizes, roll_out_scorer=_RolloutCall(scorer, mode_kwargs))
+    if scorer is not None:
+        kwargs["roll_out_scorer"] = _RolloutCall(scorer, mode_kwargs)
     return mode_kwargs
 
 
@@ -134,7 +133,7 @@ def _decode(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
     call = getattr(kwargs.get("generation_config"), "_rollout_call", None)
     if call is None:
         return original(self, *args, **kwargs)
-    return rollout_search(self, *args, roll_out_scorer=call.scorer, inputs_tensor=call.inputs, **kwargs)
+    return rollout_search(self, *args, **kwargs | {"roll_out_scorer": call.scorer, "inputs_tensor": call.inputs})
 
 
 def _get_deprecated_gen_repo(
@@ -146,9 +145,7 @@ def _get_deprecated_gen_repo(
 
 
 def _load_custom_generate(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("roll_out_scorer") is not None:
-        raise checks.conflict("`custom_generate`")
-    checks.check_scorer_given(kwargs)
+    checks.check_keywords(kwargs, custom_generate=original)
     if kwargs.get("ada"):
         raise ValueError(
             "`ada` cannot reach the code of a `custom_generate` repository. "
@@ -163,7 +160,7 @@ def _generate_batch(
     """Continuous batching ignores keywords that it does not know, so ours go into its config."""
     if kwargs.get("roll_out_scorer") is not None:
         raise checks.conflict("`generate_batch` or the paged cache", "Call `generate` with the default cache.")
-    checks.check_scorer_given(kwargs)
+    checks.check_keywords(kwargs)
     config = generation_config or self.generation_config
     if "ada" in kwargs or ada_is_on(config):
         ours = {name: kwargs.pop(name) for name in ("ada", *LIBRARY_DEFAULTS) if name in kwargs}

@@ -43,11 +43,18 @@ def search_sizes(config: Any) -> tuple[int, int]:
     return int(sizes[0]), int(sizes[1])
 
 
-def check_scorer_given(kwargs: dict[str, Any]) -> None:
-    """Raise if the keywords of a call size a search that they do not ask for."""
-    for name in DEFAULTS:
-        if kwargs.get(name) is not None and kwargs.get("roll_out_scorer") is None:
-            raise ValueError(f"`{name}` does nothing without a scorer. Pass `roll_out_scorer`, or remove `{name}`.")
+def check_keywords(kwargs: dict[str, Any], custom_generate: Any = None) -> None:
+    """Raise if the keywords of a call size a search without a scorer, or send the scorer where it would be lost."""
+    if kwargs.get("roll_out_scorer") is None:
+        for name in DEFAULTS:
+            if kwargs.get(name) is not None:
+                raise ValueError(
+                    f"`{name}` does nothing without a scorer. Pass `roll_out_scorer`, or remove `{name}`."
+                )
+    elif custom_generate is not None:
+        raise conflict("`custom_generate`")
+    elif kwargs.get("cache_implementation") == "paged":
+        raise conflict('`cache_implementation="paged"`')
 
 
 def conflict(what: str, fix: str = "Remove one of the two.", option: str = "roll_out_scorer") -> ValueError:
@@ -97,8 +104,7 @@ def check_call(model: Any, scorer: Any, config: Any, options: dict[str, Any]) ->
     for name, off in _OTHER_METHODS.items():
         if options.get(name, getattr(config, name, None)) not in (None, off):
             raise conflict(f"`{name}`, which asks for another decoding method")
-    if config.cache_implementation == "paged":
-        raise conflict('`cache_implementation="paged"`')
+    check_keywords({"roll_out_scorer": scorer, "cache_implementation": config.cache_implementation})
     if options.get("streamer") is not None and config.num_beams > 1:
         raise conflict("a `streamer` and more than one beam", "Pass `num_beams=1`.")
     scorer.check(GeneratorInfo(model, options.get("tokenizer")), None)

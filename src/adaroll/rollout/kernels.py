@@ -1,4 +1,4 @@
-"""Faster matrix products on AMD processors, where torch's default library, MKL, runs at under half of oneDNN's speed."""
+"""Faster matrix products on AMD processors, where torch's default library, MKL, has half the speed of oneDNN."""
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -13,7 +13,7 @@ _LARGE = 1 << 17  # weights; below this oneDNN's set-up costs more than it saves
 
 @cache
 def _mkl_on_amd() -> bool:
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    name = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
     return "AMD" in name and torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 

@@ -48,9 +48,8 @@ class TextModel:
         self.batch_size = batch_size if can_pad else 1
 
     def follow(self, generator: GeneratorInfo | None) -> None:
-        if self.follows_generator and generator is not None and generator.device.type != "meta":
-            if self.model.device != generator.device:
-                self.model.to(generator.device)
+        if self.follows_generator and generator and generator.device not in (self.model.device, torch.device("meta")):
+            self.model.to(generator.device)
 
     @torch.no_grad()
     def logits(self, texts: Sequence[str], add_special_tokens: bool = True) -> torch.Tensor:

@@ -124,7 +124,7 @@ class _RereadRows(Rows):
     def reread(self) -> "_RereadRows":
         mask = self.kwargs["attention_mask"]
         padding = torch.zeros_like(self.ids[:, 0]) if mask is None else mask.long().argmax(1)
-        logits = {}
+        logits: dict[int, torch.Tensor] = {}
         for count in padding.unique().tolist():
             index = (padding == count).nonzero()[:, 0]
             kwargs = {"use_cache": False} | ({"logits_to_keep": 1} if self.model._supports_logits_to_keep() else {})

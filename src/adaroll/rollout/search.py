@@ -72,7 +72,7 @@ class _Search:
         self.length = 0
 
     def layout(self) -> torch.Tensor:
-        """The sequences so far as upstream lays them out: `num_beams` rows for each search, also for a finished one."""
+        """The sequences so far as upstream lays them out: `num_beams` rows for each search, finished or not."""
         groups = [search.finished if search.done else search.running for search in self.searches]
         nodes = [beam.node for beams in groups for beam in _filled(beams, self.size)]
         return self.lookahead.sequences(nodes, self.length, self.recorder.pad)

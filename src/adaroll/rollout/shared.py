@@ -14,8 +14,8 @@ from .rows import Rows
 # Models that place tokens by `position_ids` alone and apply a 4-D mask as given. Others can be silently wrong under
 # such a mask, so this lists only those that the tests compare with a cache-free search.
 MODEL_TYPES = frozenset(
-    "cohere gemma gemma2 gemma3_text glm glm4 gpt2 gpt_neox granite llama mistral mixtral olmo olmo2 olmo3 opt phi phi3 "
-    "qwen2 qwen2_moe qwen3 qwen3_moe smollm3 stablelm starcoder2".split()
+    "cohere gemma gemma2 gemma3_text glm glm4 gpt2 gpt_neox granite llama mistral mixtral olmo olmo2 olmo3 opt "
+    "phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 stablelm starcoder2".split()
 )
 _PLAIN_INPUTS = {"attention_mask", "cache_position", "inputs_embeds", "logits_to_keep", "position_ids", "use_cache"}
 _LANE_TOKENS = 1024  # short prompts share a row of the cache up to about this length

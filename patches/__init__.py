@@ -1,0 +1,1 @@
+"""Builds the upstream patch series and the Hub folder from src/. See docs/upstream.md."""

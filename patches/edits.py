@@ -1,0 +1,227 @@
+"""What each patch changes in transformers. Edits are anchored to upstream's text, and fail if an anchor has moved."""
+
+import re
+
+from .sources import PACKAGE, ROOT, SEARCH, TEMPLATES, definitions, read, replaced
+
+LIBRARY = "src/transformers/"
+INIT, GENERATION = LIBRARY + "__init__.py", LIBRARY + "generation/"
+CONFIG, UTILS, WARPERS = (GENERATION + name for name in ("configuration_utils.py", "utils.py", "logits_process.py"))
+
+
+class Tree:
+    """An unpacked release, and the files changed in it."""
+
+    def __init__(self, folder):
+        self.folder, self.changed = folder, set()
+
+    def write(self, path, text):
+        (self.folder / path).parent.mkdir(exist_ok=True)
+        (self.folder / path).write_text(text, encoding="utf-8")
+        self.changed.add(path)
+
+    def insert(self, path, before, text):
+        self.write(path, replaced(read(self.folder / path), before, text + before))
+
+    def create(self, path, text):
+        licence = read(self.folder / WARPERS).split("\n\n")[0].split("\n", 1)[1]
+        self.write(path, f"# Copyright 2027 The HuggingFace Inc. team.\n{licence}\n{text}")
+
+    def export(self, name, before):
+        """Export a class of `generation` from `transformers`, beside the class `before`."""
+        self.insert(INIT, f'            "{before}",\n', f'            "{name}",\n')
+        self.insert(
+            INIT, f"    from .generation import {before} as", f"    from .generation import {name} as {name}\n"
+        )
+        dummies = LIBRARY + "utils/dummy_pt_objects.py"
+        self.insert(
+            dummies,
+            f"class {before}(",
+            definitions(read(self.folder / dummies))[before].replace(before, name) + "\n\n\n",
+        )
+
+    def add_tests(self, name, oracle):
+        text = replaced(read(TEMPLATES / f"{name}.py"), "from tests import oracles\n", "")
+        reference = definitions(read(ROOT / "tests/oracles.py"))[oracle]
+        text = replaced(text, "@require_torch\n", f"{reference}\n\n\n@require_torch\n").replace("oracles.", "")
+        self.create(
+            f"tests/generation/test_{name}.py", replaced(text, "import unittest\n", "import math\nimport unittest\n")
+        )
+
+
+def add_ada(tree):
+    """Add adaptive decoding to generate()
+
+    `generate(do_sample=True, top_k=0, ada=5e-4)` samples from the tokens that
+    each raise the model's confidence by more than `ada` (Zhu et al., ICML 2024,
+    arXiv 2402.18223). Only tokens with p > ada can pass, so the vocabulary is
+    never sorted.
+
+    Requested in huggingface/transformers#31250. This code is model-written.
+    """
+    name = "AdaptiveLogitsWarper"
+    warper = replaced(definitions(read(PACKAGE / "adaptive.py"))[name], "from adaroll", "from transformers")
+    warper = replaced(
+        warper, "    def __call__", "    @add_start_docstrings(LOGITS_PROCESSOR_INPUTS_DOCSTRING)\n    def __call__"
+    )
+    tree.insert(WARPERS, "class TypicalLogitsWarper(", warper + "\n\n\n")
+    tree.insert(WARPERS, "from typing import", "from numbers import Real\n")
+
+    tree.insert(
+        CONFIG,
+        "        typical_p (`float`",
+        """\
+        ada (`float`, *optional*):
+            The least gain in confidence that admits a token, between 0 and 1, where 0 and 1 turn it off. Typical
+            values are in the 0.0005-0.01 range. Pass `top_k=0` with it. See [this
+            paper](https://huggingface.co/papers/2402.18223) for more details.
+""",
+    )
+    tree.insert(CONFIG, "        self.typical_p = ", '        self.ada = kwargs.pop("ada", None)\n')
+    tree.insert(
+        CONFIG,
+        "        if self.max_new_tokens is not None and self.max_new_tokens <= 0",
+        """\
+        if self.ada is not None and (
+            isinstance(self.ada, bool) or not isinstance(self.ada, Real) or not 0 <= self.ada <= 1
+        ):
+            raise ValueError(f"`ada` has to be a float in the [0, 1] interval, but is {self.ada!r}.")
+""",
+    )
+    tree.insert(CONFIG, "from typing import", "from numbers import Real\n")
+    tree.insert(
+        CONFIG,
+        "            if self.top_h is not None",
+        """\
+            if self.ada not in (None, 0, 1) and _should_warn("do_sample", "ada", user_set_attributes):
+                minor_issues["ada"] = greedy_wrong_parameter_msg.format(flag_name="ada", flag_value=self.ada)
+""",
+    )
+
+    tree.insert(UTILS, "    EncoderNoRepeatNGramLogitsProcessor,\n", f"    {name},\n")
+    tree.insert(
+        UTILS,
+        "            if generation_config.top_h is not None",
+        """\
+            if generation_config.ada is not None and 0.0 < generation_config.ada < 1.0:
+                processors.append(AdaptiveLogitsWarper(generation_config.ada, min_tokens_to_keep=min_tokens_to_keep))
+""",
+    )
+    neighbour = "AlternatingCodebooksLogitsProcessor"
+    tree.insert(GENERATION + "__init__.py", f'        "{neighbour}",\n', f'        "{name}",\n')
+    tree.insert(GENERATION + "__init__.py", f"            {neighbour},\n", f"            {name},\n")
+    tree.export(name, before=neighbour)
+    tree.add_tests("adaptive_decoding", "adaptive_set")
+
+
+def add_rollouts(tree):
+    """Add beam search steered by scored rollouts
+
+    `generate(roll_out_scorer=s, branching_factor=20, rollout_length=5)` continues
+    each branch greedily, scores the text, and ranks by log-probability plus the
+    weighted score (Choo et al., NeurIPS 2022, arXiv 2207.06190). Rollouts share
+    one cache, and those that cannot change the result are skipped.
+
+    This code is model-written.
+    """
+    modules = {name: read(PACKAGE / f"rollout/{name}.py") for name in SEARCH}
+    modules["checks"] = replaced(modules["checks"], ", or wrap a function in TextScorer", "")
+    used = [
+        text
+        for name, text in definitions(read(PACKAGE / "_compat.py")).items()
+        if f"_compat.{name}" in "".join(modules.values())
+    ]
+    modules["_compat"] = "\n\n".join(['"""Calls into `generate` and the models."""', _compat_imports(), *used])
+    modules["__init__"] = read(PACKAGE / "rollout/__init__.py") + "\nfrom .scorer import Rollouts, RolloutScorer\n"
+    modules["__init__"] += '\n__all__ = ["RolloutScorer", "Rollouts"]\n'
+    for name, text in modules.items():
+        text = re.sub(
+            r"^from transformers\.?", "from ...", text.replace("from .. import", "from . import"), flags=re.M
+        )
+        tree.create(
+            f"{GENERATION}rollout/{name}.py",
+            text.replace("from ...generation.", "from ..").replace("from ...generation ", "from .. "),
+        )
+
+    tree.insert(
+        CONFIG,
+        "        > Parameters that control the cache",
+        """\
+        > Parameters of beam search with rollouts, used when `generate` is given a `roll_out_scorer`
+
+        branching_factor (`int`, *optional*):
+            How many of its likeliest tokens each beam branches into. 20 if unset.
+        rollout_length (`int`, *optional*):
+            How many tokens each branch is continued greedily before it is scored. 5 if unset.
+
+""",
+    )
+    tree.insert(
+        CONFIG,
+        "        self.use_mtp = ",
+        "".join(
+            f'        self.{name} = kwargs.pop("{name}", None)\n' for name in ("branching_factor", "rollout_length")
+        ),
+    )
+    tree.insert(CONFIG, '            "streamer",\n', '            "roll_out_scorer",\n')
+
+    tree.insert(
+        UTILS,
+        "            kwargs (`dict[str, Any]`, *optional*):\n                Ad hoc",
+        """\
+            roll_out_scorer ([`RolloutScorer`], *optional*):
+                Steers the search by scoring a greedy rollout of each branch. The search samples only if this call
+                passes `do_sample=True`, whatever the model's own generation config says.
+""",
+    )
+    tree.insert(
+        UTILS,
+        '            "assistant_model": assistant_model,\n',
+        '            "roll_out_scorer": kwargs.pop("roll_out_scorer", None),\n',
+    )
+    tree.insert(
+        UTILS,
+        '        trust_remote_code = kwargs.pop("trust_remote_code", None)\n',
+        """\
+        from .rollout.checks import check_call, check_keywords  # imported here because it needs this module
+        from .rollout.search import rollout_search
+
+        check_keywords(kwargs, custom_generate)
+        asks_to_sample = bool(kwargs.get("do_sample", getattr(generation_config, "do_sample", None)))
+""",
+    )
+    tree.insert(
+        UTILS,
+        "        generation_mode = generation_config.get_generation_mode(assistant_model)\n",
+        """\
+        if (roll_out_scorer := generation_mode_kwargs.get("roll_out_scorer")) is not None:
+            generation_config.do_sample = asks_to_sample
+            check_call(self, roll_out_scorer, generation_config, {**model_kwargs, **generation_mode_kwargs})
+
+""",
+    )
+    tree.insert(
+        UTILS,
+        "        elif deprecated_mode_repo is None:\n",
+        "        elif roll_out_scorer is not None:\n            decoding_method = rollout_search\n",
+    )
+    tree.insert(
+        GENERATION + "__init__.py",
+        '    _import_structure["utils"]',
+        '    _import_structure["rollout"] = ["Rollouts", "RolloutScorer"]\n',
+    )
+    tree.insert(
+        GENERATION + "__init__.py",
+        "        from .stopping_criteria import",
+        "        from .rollout import Rollouts, RolloutScorer\n",
+    )
+    for name in "Rollouts", "RolloutScorer":
+        tree.export(name, before="SequenceBiasLogitsProcessor")
+    tree.add_tests("rollout_search", "search")
+
+
+def _compat_imports():
+    return "\n".join(re.findall(r"^(?:from|import) .*", read(PACKAGE / "_compat.py"), flags=re.M))
+
+
+SERIES = add_ada, add_rollouts

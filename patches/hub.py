@@ -1,0 +1,36 @@
+"""`python -m patches.hub FOLDER` builds a `custom_generate` repository that runs the search on plain transformers."""
+
+import argparse
+import ast
+import re
+from pathlib import Path
+
+from adaroll._compat import SUPPORTED
+
+from .sources import PACKAGE, SEARCH, TEMPLATES, read, tidy
+
+
+def build(folder):
+    """The modules become one file, which every release can load from a folder or from the Hub."""
+    modules = [PACKAGE / f"rollout/{name}.py" for name in (*SEARCH, "text_scorers", "model_scorers")]
+    imports, bodies = set(), []
+    for path in PACKAGE / "_compat.py", *modules, TEMPLATES / "generate.py":
+        source = read(path)
+        nodes = [node for node in ast.parse(source).body if isinstance(node, ast.Import | ast.ImportFrom)]
+        imports |= {line for line in map(ast.unparse, nodes) if not line.startswith(("from .", "from adaroll"))}
+        body = "\n".join(source.split("\n")[nodes[-1].end_lineno :])
+        bodies.append(f"# {ast.get_docstring(ast.parse(source))}\n" + re.sub(r"\b_compat\.", "", body))
+
+    code = folder / "custom_generate"
+    code.mkdir(parents=True, exist_ok=True)
+    header = '"""Beam search with scored rollouts. Generated from the source of adaroll."""'
+    (code / "generate.py").write_text("\n\n".join([header, "\n".join(sorted(imports)), *bodies]), encoding="utf-8")
+    (code / "requirements.txt").write_text(SUPPORTED.split(",")[0] + "\n", encoding="utf-8")
+    (folder / "README.md").write_text(read(TEMPLATES / "README.md"), encoding="utf-8")
+    tidy(code, ["generate.py"])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    build(parser.parse_args().folder)

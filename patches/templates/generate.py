@@ -1,0 +1,54 @@
+"""The entry point that `generate(custom_generate=...)` calls."""
+
+import math
+
+from transformers import StoppingCriteriaList, StopStringCriteria
+
+from adaroll import ClassifierRolloutScorer, KeywordRolloutScorer, RewardRolloutScorer, RolloutScorer, TextScorer
+from adaroll.rollout.checks import DEFAULTS, check_call, check_keywords
+from adaroll.rollout.search import rollout_search
+
+
+def _adopted(scorer):
+    """Any object with a `score` method will do, since this module's base class is awkward to import."""
+    if isinstance(scorer, RolloutScorer | type) or not callable(getattr(scorer, "score", None)):
+        return scorer
+    members = {name: staticmethod(getattr(scorer, name)) for name in ("score", "check") if hasattr(scorer, name)}
+    members |= {"weight": getattr(scorer, "weight", 1.0), "max_score": getattr(scorer, "max_score", math.inf)}
+    return type(type(scorer).__name__, (RolloutScorer,), members)()
+
+
+def generate(model, generation_config=None, stopping_criteria=None, assistant_model=None, streamer=None, **kwargs):
+    """Check the call, let `model.generate` prepare the inputs, and decode with rollouts."""
+    check_keywords(kwargs)
+    scorer = _adopted(kwargs.pop("roll_out_scorer", None))
+    sizes = {name: value for name in DEFAULTS if (value := kwargs.pop(name, None)) is not None}
+    arguments = "inputs logits_processor prefix_allowed_tokens_fn negative_prompt_ids negative_prompt_attention_mask"
+    forwarded = {name: kwargs.pop(name, None) for name in arguments.split()}
+    mode = model._extract_generation_mode_kwargs(
+        None, kwargs, kwargs.pop("synced_gpus", None), assistant_model, streamer
+    )
+
+    config, model_kwargs = model._prepare_generation_config(generation_config, **kwargs)
+    if config.do_sample and not kwargs.get("do_sample", getattr(generation_config, "do_sample", None)):
+        config.do_sample = kwargs["do_sample"] = False  # a checkpoint's own default does not count
+    vars(config).update(sizes)
+    check_call(model, scorer, config, {**model_kwargs, **mode})
+
+    # `generate` hands a callable neither the tokenizer nor the streamer, and cannot build stop strings for it.
+    criteria = StoppingCriteriaList(stopping_criteria or [])
+    if config.stop_strings is not None and "tokenizer" in mode:
+        criteria.append(StopStringCriteria(mode["tokenizer"], config.stop_strings))
+        kwargs["stop_strings"] = None
+
+    def search(model, input_ids, inputs_tensor, **rest):
+        vars(rest["generation_config"]).update(sizes)
+        return rollout_search(model, input_ids, roll_out_scorer=scorer, inputs_tensor=inputs_tensor, **mode, **rest)
+
+    forwarded.update(generation_config=generation_config, stopping_criteria=criteria, streamer=streamer)
+    return model.generate(custom_generate=search, **forwarded, **kwargs)
+
+
+# `model.load_custom_generate` returns only this function, so the scorers ride on it.
+for _scorer in ClassifierRolloutScorer, KeywordRolloutScorer, RewardRolloutScorer, RolloutScorer, TextScorer:
+    setattr(generate, _scorer.__name__, _scorer)

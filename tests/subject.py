@@ -1,0 +1,16 @@
+"""What is under test: adaroll or, for `make check-patches`, a transformers with the patch series applied."""
+
+import os
+import sys
+
+NATIVE = os.environ.get("TEST_SUBJECT") == "transformers"
+
+if NATIVE:
+    sys.modules["adaroll"] = None  # importing it now fails
+    from transformers import AdaptiveLogitsWarper, RolloutScorer
+    from transformers.generation.rollout import shared
+else:
+    from adaroll import AdaptiveLogitsWarper, RolloutScorer
+    from adaroll.rollout import shared
+
+__all__ = ["NATIVE", "AdaptiveLogitsWarper", "RolloutScorer", "shared"]

@@ -1,0 +1,61 @@
+"""The patch series and the Hub folder, which are built from src/."""
+
+import re
+
+import pytest
+import torch
+import transformers
+
+import adaroll
+from patches import hub, series
+from patches.sources import read
+
+from .tiny import DEVICE, DISTILGPT2, HashScorer, assert_matches_oracle, assert_refused, build, random_prompts, real
+
+pytestmark = pytest.mark.unpatched
+
+
+def test_the_committed_series_is_current(tmp_path):
+    series.write(tmp_path)
+    fresh, committed = (
+        {path.name: read(path) for path in folder.glob("*.patch")} for folder in (tmp_path, series.HERE)
+    )
+    assert fresh == committed, "run `make patches`"
+    assert len(fresh) == 2 and not any(re.search(r"^\+.*adaroll", text, re.M) for text in fresh.values())
+
+
+@pytest.fixture(scope="module")
+def remote(tmp_path_factory):
+    hub.build(folder := tmp_path_factory.mktemp("hub"))
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        modules = tmp_path_factory.mktemp("modules")
+        monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(modules))
+        yield {"custom_generate": str(folder), "trust_remote_code": True}
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "bloom", "t5"])
+def test_the_hub_folder_equals_the_oracle(remote, model_type):
+    model = build(model_type)
+    model.generation_config.do_sample = True
+    assert_matches_oracle(model, random_prompts(5, 2), **remote)
+
+
+def test_the_hub_folder_honours_stop_strings(remote):
+    model, tokenizer = real(DISTILGPT2)
+    options = {"roll_out_scorer": HashScorer(0.1), "max_new_tokens": 6, "stop_strings": ["the most"]}
+    options.update(tokenizer("One of", return_tensors="pt").to(DEVICE), tokenizer=tokenizer)
+    output = model.generate(**options, **remote)
+    assert tokenizer.decode(output[0]) == "One of the most"
+    with adaroll.patched():
+        assert torch.equal(model.generate(**options), output)
+
+
+def test_the_hub_folder_refuses_bad_input(remote):
+    assert_refused(build("gpt2"), "roll_out_scorer", **remote)
+    assert_refused(build("gpt2"), "rollout_length", roll_out_scorer=HashScorer(), rollout_length=-1, **remote)
+
+
+def test_the_hub_folders_readme(remote):
+    (code,) = re.findall(r"```python\n(.*?)```", read(f"{remote['custom_generate']}/README.md"), re.S)
+    exec(code, names := {"REPOSITORY": remote["custom_generate"]})
+    assert names["scorer"].classifier.get_scores(names["tokenizer"].batch_decode(names["output"]))[0] > 0.9
