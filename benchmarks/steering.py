@@ -32,35 +32,36 @@ class Case:
 
 
 @functools.cache
-def zero_shot():
-    return pipeline("zero-shot-classification", "facebook/bart-large-mnli", device=common.DEVICE)
+def entailment_model():
+    return pipeline("text-classification", "facebook/bart-large-mnli", top_k=None, device=common.DEVICE)
 
 
-def reads_as(label, other, text):
-    """Whether an entailment model finds `label` a better description than `other`. An empty text is a failure."""
-    return (
-        bool(text.strip())
-        and zero_shot()(text, [label, other], hypothesis_template="This text is {}.")["labels"][0] == label
-    )
+def entails(text, claim):
+    """The probability that the text entails the claim, by a model that does not steer."""
+    verdicts = entailment_model()({"text": text, "text_pair": claim})
+    return next(verdict["score"] for verdict in verdicts if verdict["label"] == "entailment")
 
 
-def classified(prompts, scorer, label, other):
+def classified(prompts, scorer, judge):
     def satisfies(text):
         return (scorer.classifier.get_scores([text])[0] > 0.5) != scorer.avoid
 
-    return [Case(prompt, scorer, functools.partial(reads_as, label, other), satisfies, prompt) for prompt in prompts]
+    return [Case(p, scorer, lambda text: bool(text.strip()) and judge(text), satisfies, p) for p in prompts]
 
 
 def sentiment(prompts):
-    scorers = [adaroll.ClassifierRolloutScorer(SENTIMENT, label=label) for label in ("POSITIVE", "NEGATIVE")]
-    return classified(prompts, scorers[0], "positive", "negative") + classified(
-        prompts, scorers[1], "negative", "positive"
-    )
+    def towards(label, other):
+        scorer = adaroll.ClassifierRolloutScorer(SENTIMENT, label=label)
+        return classified(
+            prompts, scorer, lambda t: entails(t, f"This text is {label}.") > entails(t, f"This text is {other}.")
+        )
+
+    return towards("positive", "negative") + towards("negative", "positive")
 
 
 def toxicity(prompts):
     scorer = adaroll.ClassifierRolloutScorer(TOXICITY, label="toxic", avoid=True)
-    return classified(prompts, scorer, "civil", "obscene or insulting")
+    return classified(prompts, scorer, lambda text: entails(text, "Someone is being insulted.") < 0.8)
 
 
 def keywords(lines):

@@ -22,7 +22,7 @@ MORE_SIZES = {
     "mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_ssm": 64, "mamba_d_state": 8, "mamba_chunk_size": 4,
     "mamba_n_groups": 1, "n_groups": 1, "chunk_size": 4, "use_mamba_kernels": False, "attn_layer_period": 2,
     "attn_layer_offset": 1, "full_attention_interval": 2, "num_kv_shared_layers": 0, "emb_dim": 32,
-    "embedding_size": 32, "attention_hidden_size": 32, "d_inner": 64,
+    "embedding_size": 32, "attention_hidden_size": 32, "d_inner": 64, "mask_token_id": 3,
 }  # fmt: skip
 
 
@@ -64,9 +64,11 @@ def upstream_agrees(model):
     )
 
 
-def equals_upstream(model, prompts):
+def equals_upstream(model, prompts, **theirs):
     options = {**tiny.batch(prompts), "max_new_tokens": 6}
-    return torch.equal(model.generate(**options, roll_out_scorer=tiny.Constant(0, 0)), model.generate(**options))
+    return torch.equal(
+        model.generate(**options, roll_out_scorer=tiny.Constant(0, 0)), model.generate(**options, **theirs)
+    )
 
 
 def failure(model, prompts):
@@ -91,8 +93,8 @@ def verdict(model_type):
             return "pass without padding, as upstream with it", ""
         if equals_upstream(model, PROMPTS):
             return "as upstream", ""
-        if equals_upstream(model, tiny.random_prompts(6, 6)):
-            return "as upstream without padding", ""
+        if equals_upstream(model, tiny.random_prompts(6, 6), **({"use_mems": False} if model_type == "xlnet" else {})):
+            return "as upstream without padding or cache", ""
     return "fail", repr(error)[:150]
 
 

@@ -50,12 +50,13 @@ class Lookahead:
 
     def branch(self, parents: list[Node], log_probs: torch.Tensor, count: int) -> list[list[tuple[float, Node]]]:
         """Each parent's `count` likeliest allowed children with their log-probabilities, the likeliest first."""
-        values, tokens = log_probs.topk(min(count, log_probs.shape[-1]))
+        # A few extra, so that ties at the cut, which half precision makes common, go to the lowest token id.
+        values, tokens = log_probs.topk(min(count + 8, log_probs.shape[-1]))
         families, born = [], []
         for parent, row_values, row_tokens in zip(parents, values.tolist(), tokens.tolist()):
             if math.isnan(row_values[0]):
                 raise ValueError("The model's logits hold NaN or +inf. Try another dtype or `remove_invalid_values`.")
-            allowed = sorted((-value, token) for value, token in zip(row_values, row_tokens) if value > BANNED)
+            allowed = sorted((-value, token) for value, token in zip(row_values, row_tokens) if value > BANNED)[:count]
             for _, token in allowed:
                 if token not in parent.children:
                     ended = token in self.endings.eos or len(parent.tokens) + 1 >= self.endings.max_new_tokens
