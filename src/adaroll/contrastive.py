@@ -9,8 +9,11 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEnc
 
 from . import _compat
 from .rollout.checks import check_forkable, conflict
+from .rollout.forked import ForkedCache
+from .rollout.node import Node
 from .rollout.output import Recorder
 from .rollout.rows import Rows
+from .rollout.shared import SharedCache, can_share
 
 
 def contrastive_search(
@@ -25,41 +28,42 @@ def contrastive_search(
     **model_kwargs: Any,
 ) -> Any:
     """Of the `top_k` likeliest tokens, pick the highest `(1 - alpha) * p - alpha * similarity to the context`."""
-    config, alpha, is_encoder_decoder = (
-        generation_config,
-        generation_config.penalty_alpha,
-        model.config.is_encoder_decoder,
-    )
+    config, alpha = generation_config, generation_config.penalty_alpha
+    is_encoder_decoder = model.config.is_encoder_decoder
     if alpha > 1:
         raise ValueError(f"`penalty_alpha` has to be a float in the [0, 1] interval, but is {alpha!r}.")
     check_forkable(model, {**model_kwargs, "synced_gpus": synced_gpus}, option="penalty_alpha")
-    if (cache := model_kwargs.get(_compat.cache_keyword())) is not None and cache.get_seq_length():
+    if (passed := model_kwargs.get(_compat.cache_keyword())) is not None and passed.get_seq_length():
         raise conflict("a filled cache, which holds no hidden states", "Pass the whole text.", option="penalty_alpha")
 
-    def directions(rows: Rows) -> torch.Tensor:
-        states = rows.outputs.decoder_hidden_states if is_encoder_decoder else rows.outputs.hidden_states
-        return normalize(states[-1].to(input_ids.device, torch.float32), dim=-1)
+    def directions(states: torch.Tensor) -> torch.Tensor:
+        return normalize(states.to(input_ids.device, torch.float32), dim=-1)
 
     recorder = Recorder(model, config, model_kwargs)
     config.prefill_chunk_size = None  # chunks would return the last one's hidden states only
-    rows = Rows.prefill(model, input_ids, config, {**model_kwargs, "output_hidden_states": True}, copies=1)
-    context = directions(rows)  # (batch, length, hidden)
+    prompts = Rows.prefill(model, input_ids, config, {**model_kwargs, "output_hidden_states": True}, copies=1)
+    batch, steps = list(range(len(input_ids))), stopping_criteria.max_length - input_ids.shape[1]
+    shares = can_share(prompts, steps) and not config.output_hidden_states
+    cache = SharedCache(prompts, batch, config.top_k, steps) if shares else ForkedCache(prompts, batch, config.top_k)
+
+    nodes, logits, outputs = [Node(row) for row in batch], prompts.logits, prompts.outputs
+    context = directions(prompts.hidden_states)  # (batch, length, hidden)
     mask = model_kwargs.get("decoder_attention_mask" if is_encoder_decoder else "attention_mask")
     padding = torch.zeros_like(context[..., 0], dtype=torch.bool) if mask is None else mask == 0
-    batch = torch.arange(len(input_ids), device=input_ids.device)
-    ended = torch.zeros_like(batch, dtype=torch.bool)
+    ended = torch.zeros_like(padding[:, 0])
 
     while not ended.all():
-        scores = logits_processor(input_ids, rows.logits.clone())
-        recorder.record(scores, rows.logits, rows.outputs, batch.tolist())
+        scores = logits_processor(input_ids, logits.clone())
+        recorder.record(scores, logits, outputs, batch)
         probs, tokens = scores.softmax(-1).topk(min(config.top_k, scores.shape[-1]))  # (batch, k)
-        rows = rows.select(batch.repeat_interleave(tokens.shape[1]).tolist())
-        rows.step(tokens.flatten().tolist())
+        families = [[node.child(token) for token in row] for node, row in zip(nodes, tokens.tolist())]
+        cache.run([child for family in families for child in family])
 
-        candidates = directions(rows)[:, -1].unflatten(0, tokens.shape)  # (batch, k, hidden)
+        candidates = directions(cache.hidden_states()).unflatten(0, tokens.shape)  # (batch, k, hidden)
         similarity = (candidates @ context.mT).masked_fill(padding[:, None], -math.inf).amax(-1)
         best = ((1 - alpha) * probs - alpha * similarity).masked_fill(probs == 0, -math.inf).argmax(-1)
-        rows = rows.select((batch * tokens.shape[1] + best).tolist(), with_outputs=True)
+        nodes = [family[place] for family, place in zip(families, best.tolist())]
+        logits, outputs = cache.advance(nodes)
         context, padding = torch.cat([context, candidates[batch, best, None]], dim=1), pad(padding, (0, 1))
 
         input_ids = torch.cat([input_ids, tokens[batch, best].masked_fill(ended, recorder.pad)[:, None]], dim=1)

@@ -15,7 +15,7 @@ from .shared import SharedCache, can_share
 
 
 class Lookahead:
-    """Grows the tree below `roots`, one for each search, computing nothing that its cache still holds."""
+    """Grows each search's tree, computing nothing that its cache still holds. Search i continues `prompt_of[i]`."""
 
     def __init__(
         self,
@@ -29,18 +29,15 @@ class Lookahead:
         self.prompts, self.prompt_of, self.constraints, self.endings = prompts, prompt_of, constraints, endings
         self.rollout_length = rollout_length
         self.breadth = num_beams + 2  # how many branches of each coming step are guessed at
-        self.roots = [Node(search) for search in range(len(prompt_of))]
         self.room = _positions_left(prompts)
         # Up to `free_width` rows, a pass costs about as much for its fixed work as for its rows.
         width, self.free_width = (128, 32) if prompts.model.device.type == "cpu" else (1024, 256)
         self.cache: SharedCache | ForkedCache
-        if can_share(prompts, endings.max_new_tokens):
-            slots = (
-                (endings.max_new_tokens + 2 * num_beams * (rollout_length + 1)) * len(prompt_of) // len(prompts.ids)
-            )
-            self.cache = SharedCache(prompts, prompt_of, width, slots)
+        if can_share(prompts, endings.max_new_tokens) and not prompts.kwargs.get("output_hidden_states"):
+            slots = endings.max_new_tokens + 2 * num_beams * (rollout_length + 1)  # about what one search holds
+            self.cache = SharedCache(prompts, prompt_of, width, slots * len(prompt_of) // len(prompts.ids))
         else:
-            self.cache = ForkedCache(prompts, self.roots, prompt_of, width)
+            self.cache = ForkedCache(prompts, prompt_of, width)
 
     def sequences(self, nodes: list[Node], length: int = 0, fill: int = 0) -> torch.Tensor:
         """Prompt and generated tokens of each node, with the latter filled up to `length`."""
@@ -60,10 +57,10 @@ class Lookahead:
             for _, token in allowed:
                 if token not in parent.children:
                     ended = token in self.endings.eos or len(parent.tokens) + 1 >= self.endings.max_new_tokens
-                    parent.children[token] = Node(parent.search, (*parent.tokens, token), parent.slots, ended)
-                    born.append(parent.children[token])
+                    born.append(parent.child(token, ended))
             families.append([(-cost, parent.children[token]) for cost, token in allowed])
-        for nodes in _by_depth(born) if self.endings.stop_strings else ():
+        for indices in _by_depth(born) if self.endings.stop_strings else ():
+            nodes = [born[index] for index in indices]
             for node, stops in zip(nodes, self.endings.stop_strings(self.sequences(nodes), None).tolist()):
                 node.ended |= stops
         return families
@@ -106,8 +103,7 @@ class Lookahead:
         if not beams[0].tokens:
             index = [self.prompt_of[beam.search] for beam in beams]
             return self.prompts.logits[index], internals(self.prompts.outputs, index)
-        logits = self.cache.advance(beams)
-        return logits, {} if isinstance(self.cache, SharedCache) else self.cache.beams.rows.outputs
+        return self.cache.advance(beams)
 
     def forget(self, node: Node) -> None:
         """Free what was computed from this node on."""
@@ -116,23 +112,24 @@ class Lookahead:
 
     def _run(self, nodes: list[Node]) -> None:
         logits = self.cache.run(nodes)
-        rows = {node: row for row, node in enumerate(nodes)}
-        for group in _by_depth(nodes) if self.constraints.stateless else [nodes]:
-            if self.constraints.stateless:
+        if self.constraints.stateless:  # processors take rows of one length
+            for rows in _by_depth(nodes):
+                group = [nodes[row] for row in rows]
                 prompts = [self.prompt_of[node.search] for node in group]
-                log_probs = self.constraints.in_rollout(
-                    self.sequences(group), logits[[rows[n] for n in group]], prompts
-                )
-            else:
-                log_probs = logits.log_softmax(-1)
-            for node, family in zip(group, self.branch(group, log_probs, self.breadth)):
-                node.likeliest = family
+                self._remember(group, self.constraints.in_rollout(self.sequences(group), logits[rows], prompts))
+        else:
+            self._remember(nodes, logits.log_softmax(-1))
+
+    def _remember(self, nodes: list[Node], log_probs: torch.Tensor) -> None:
+        for node, family in zip(nodes, self.branch(nodes, log_probs, self.breadth)):
+            node.likeliest = family
 
 
-def _by_depth(nodes: list[Node]) -> list[list[Node]]:
-    groups: dict[int, list[Node]] = {}
-    for node in nodes:
-        groups.setdefault(len(node.tokens), []).append(node)
+def _by_depth(nodes: list[Node]) -> list[list[int]]:
+    """The indices of the nodes, in groups of equal depth."""
+    groups: dict[int, list[int]] = {}
+    for index, node in enumerate(nodes):
+        groups.setdefault(len(node.tokens), []).append(index)
     return list(groups.values())
 
 
@@ -145,10 +142,7 @@ def _positions_left(prompts: Rows) -> list[Any]:
     # Padding takes no positions where the model is told them.
     length = prompts.ids.shape[1] if prompts.cache is None else int(prompts.cache.get_seq_length())
     mask = prompts.kwargs.get("attention_mask")
-    if (
-        mask is None
-        or prompts.model.config.is_encoder_decoder
-        or not _compat.takes(prompts.model.forward, "position_ids")
-    ):
+    has_positions = _compat.takes(prompts.model.forward, "position_ids")
+    if mask is None or prompts.model.config.is_encoder_decoder or not has_positions:
         return [limit - length] * len(prompts.ids)
     return (limit - mask[:, :length].sum(1)).tolist()

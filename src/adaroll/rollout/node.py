@@ -20,6 +20,10 @@ class Node:
         self.likeliest: list[tuple[float, Node]] | None = None  # a few allowed children and their log-probabilities
         self.score: float | None = None
 
+    def child(self, token: int, ended: bool = False) -> "Node":
+        self.children[token] = Node(self.search, (*self.tokens, token), self.slots, ended)
+        return self.children[token]
+
 
 def subtrees(roots: Iterable[Node]) -> Iterator[Node]:
     stack = list(roots)

@@ -61,6 +61,11 @@ class Rows:
         return self.outputs.logits[:, -1].to(self.ids.device, torch.float32)
 
     @property
+    def hidden_states(self) -> torch.Tensor:
+        """Of the last layer and pass, shape (n, tokens, hidden)."""
+        return (self.outputs.get("decoder_hidden_states") or self.outputs.hidden_states)[-1]
+
+    @property
     def bytes_per_row(self) -> int:
         return sum(tensor.nbytes for tensor in _tensors(self.cache)) // len(self.ids)
 

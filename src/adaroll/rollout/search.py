@@ -66,8 +66,8 @@ class _Search:
         self.size, self.branching = config.num_beams, search_sizes(config)[0]
         endings = lookahead.endings
         shown = max(2, 1 + len(endings.eos)) * self.size if endings.others and self.size > 1 else 0
-        self.searches = [Beams(n, config, judge.scorer.weight, endings.max_new_tokens, shown) for n in lookahead.roots]
-        lookahead.roots = []  # a root would keep the whole tree alive
+        roots = map(Node, range(len(lookahead.prompt_of)))
+        self.searches = [Beams(root, config, judge.scorer.weight, endings.max_new_tokens, shown) for root in roots]
         self.active = self.searches
         self.length = 0
 
@@ -81,11 +81,7 @@ class _Search:
         """Branch every running beam into its likeliest allowed tokens."""
         beams = [beam for search in self.active for beam in search.running]
         nodes = [beam.node for beam in beams]
-        rows = [
-            node.search * self.size + place
-            for s in self.active
-            for place, node in enumerate(b.node for b in s.running)
-        ]
+        rows = [b.node.search * self.size + place for s in self.active for place, b in enumerate(s.running)]
         logits, outputs = self.lookahead.advance(nodes)
 
         # Rows of the layout that have no beam borrow the logits of their search's first.

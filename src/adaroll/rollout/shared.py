@@ -17,7 +17,9 @@ MODEL_TYPES = frozenset(
     "cohere gemma gemma2 gemma3_text glm glm4 gpt2 gpt_neox granite llama mistral mixtral olmo olmo2 olmo3 opt "
     "phi phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3 stablelm starcoder2".split()
 )
-_PLAIN_INPUTS = {"attention_mask", "cache_position", "inputs_embeds", "logits_to_keep", "position_ids", "use_cache"}
+_PLAIN_INPUTS = (
+    "attention_mask cache_position inputs_embeds logits_to_keep output_hidden_states position_ids use_cache"
+)
 _LANE_TOKENS = 1024  # short prompts share a row of the cache up to about this length
 
 
@@ -31,7 +33,7 @@ def can_share(prompts: Rows, max_new_tokens: int) -> bool:
         return False
     window = getattr(config, "sliding_window", None)
     return (
-        all(name in _PLAIN_INPUTS or value is cache or value is None for name, value in prompts.kwargs.items())
+        all(name in _PLAIN_INPUTS.split() or value is cache or value is None for name, value in prompts.kwargs.items())
         and all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers)
         and (not window or cache.get_seq_length() + max_new_tokens <= window)
         and not any(kind in str(_compat.rope_settings(config)) for kind in ("dynamic", "longrope"))  # vary by length
@@ -79,7 +81,8 @@ class SharedCache:
             return states.unflatten(0, (lanes, per_lane)).transpose(1, 2).flatten(2, 3)
 
         self.layers = [_SlotLayer(in_lanes(layer.keys), in_lanes(layer.values)) for layer in prompts.cache.layers]
-        self.cache = Cache(layers=self.layers)
+        self.kwargs = {_compat.cache_keyword(): Cache(layers=self.layers), "use_cache": True, "return_dict": True}
+        self.kwargs["output_hidden_states"] = prompts.kwargs.get("output_hidden_states", False)
 
         mask, positions = prompts.kwargs.get("attention_mask"), prompts.kwargs.get("position_ids")
         mask = prompts.ids.new_ones(count, length) if mask is None else mask[:, :length]
@@ -125,28 +128,31 @@ class SharedCache:
 
         device = self.device if self.model.device.type == "meta" else self.model.device
         with fast_products(self.model):
-            logits = self.model(
+            outputs = self.model(
                 input_ids=torch.tensor([node.tokens[-1] for node in grid], device=device).view(-1, width),
                 position_ids=torch.tensor(positions, device=device).view(-1, width),
                 attention_mask=mask.view(-1, 1, width, used).to(device),
-                use_cache=True,
-                return_dict=True,
-                **{_compat.cache_keyword(): self.cache},
-            ).logits
+                **self.kwargs,
+            )
         index = [lane * width + column for lane, column in where]
-        logits = logits.flatten(0, 1)[index].to(self.device, torch.float32)
+        self.states = [states.flatten(0, 1)[index] for states in (outputs.hidden_states or ())[-1:]]
+        logits = outputs.logits.flatten(0, 1)[index].to(self.device, torch.float32)
         for node, row in zip(nodes, logits):
             node.logits = row.clone()
         return logits
 
-    def advance(self, beams: list[Node]) -> torch.Tensor:
-        """Make these children of the beams the new beams, and return their next-token logits."""
+    def hidden_states(self) -> torch.Tensor:
+        """The last hidden states of the nodes that ran last, if the prompts asked for hidden states."""
+        return self.states[0]
+
+    def advance(self, beams: list[Node]) -> tuple[torch.Tensor, Any]:
+        """Make these children of the beams the new beams. Returns their next-token logits, and no other output."""
         self.taken = [set() for _ in self.taken]
         for beam in beams:
             self.taken[self.lane_of[beam.search]].update(beam.slots, *(node.slots[-1:] for node in subtrees([beam])))
         if missing := [beam for beam in beams if beam.logits is None]:
             self.run(missing)
-        return torch.stack([beam.logits for beam in beams if beam.logits is not None])
+        return torch.stack([beam.logits for beam in beams if beam.logits is not None]), {}
 
     def release(self, node: Node) -> None:
         """Free the slots of the node and of all that follow it."""

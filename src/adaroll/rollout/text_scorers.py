@@ -60,7 +60,7 @@ class KeywordRolloutScorer(TextReader):
     `keywords` is one list of strings, or one list for each prompt. It is a preference, not a guarantee.
     """
 
-    def __init__(self, keywords: Sequence[str] | Sequence[Sequence[str]], tokenizer: Any = None, weight: float = 20.0):
+    def __init__(self, keywords: Sequence[str] | Sequence[Sequence[str]], tokenizer: Any = None, weight: float = 10.0):
         super().__init__(tokenizer, weight, max_score=1.0)
         self._per_prompt = isinstance(keywords, list | tuple) and not any(isinstance(k, str) for k in keywords)
         lists: Any = keywords if self._per_prompt and keywords else [keywords]
