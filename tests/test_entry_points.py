@@ -139,10 +139,15 @@ def test_streaming_from_a_thread(options):
 def test_assisted_generation_samples_from_adas_set(drafting):
     model, prompt = build("llama"), [5, 6, 7, 5, 6, 7, 5, 6]
     options = {"assistant_model": build("gpt2")} if drafting == "model" else {"prompt_lookup_num_tokens": 3}
-    outputs = [model.generate(**batch([prompt]), ada=0.03, max_new_tokens=12, **options) for _ in range(4)]
+    outputs = [
+        model.generate(**batch([prompt]), ada=0.03, max_new_tokens=12, min_new_tokens=12, eos_token_id=2, **options)
+        for _ in range(4)
+    ]
     assert len(torch.cat(outputs).unique(dim=0)) > 1
     for output in outputs:
-        kept = AdaptiveLogitsWarper(0.03)(None, model(output).logits[0, 7:-1])
+        kept = AdaptiveLogitsWarper(0.03)(
+            None, model(output).logits[0, 7:-1].index_fill(1, output.new_tensor(2), -torch.inf)
+        )
         assert kept.gather(1, output[0, 8:, None]).isfinite().all()
 
 

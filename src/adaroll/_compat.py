@@ -45,6 +45,11 @@ def takes(function: Any, parameter: str) -> bool:
     return parameter in inspect.signature(function).parameters
 
 
+def reads_cache(model: Any) -> bool:
+    """Whether the model takes a cache at all. `generate` makes one for some that do not."""
+    return any(takes(model.forward, name) for name in ("cache", "past_key_values", "cache_params"))
+
+
 def rope_settings(config: Any) -> Any:
     """Something true that names the kind of rotary embedding, or `None` if the model has none."""
     return next(filter(None, (getattr(config, f"rope_{n}", None) for n in ("parameters", "scaling", "theta"))), None)

@@ -141,7 +141,7 @@ class _RereadRows(Rows):
 
 def _holds_all_state(model: Any, cache: Any) -> bool:
     """Whether forking `cache` forks the model's whole state."""
-    if cache is None or hasattr(model, "_reorder_cache"):
+    if cache is None or not _compat.reads_cache(model) or hasattr(model, "_reorder_cache"):
         return False
     return not getattr(model, "_is_stateful", False) or any(
         hasattr(layer, "conv_states") for layer in getattr(cache, "layers", ())
