@@ -140,7 +140,7 @@ def test_assisted_generation_samples_from_adas_set(drafting):
     model, prompt = build("llama"), [5, 6, 7, 5, 6, 7, 5, 6]
     options = {"assistant_model": build("gpt2")} if drafting == "model" else {"prompt_lookup_num_tokens": 3}
     outputs = [
-        model.generate(**batch([prompt]), ada=0.03, max_new_tokens=12, min_new_tokens=12, eos_token_id=2, **options)
+        model.generate(**batch([prompt]), ada=0.03, max_new_tokens=12, suppress_tokens=[2], eos_token_id=2, **options)
         for _ in range(4)
     ]
     assert len(torch.cat(outputs).unique(dim=0)) > 1
