@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 
 from .._compat import SUPPORTED
-from . import config, generation
+from . import batching, config, generation
 
 _ABSENT = object()
 _lock = threading.RLock()
@@ -21,9 +21,9 @@ def patch() -> None:
     with _lock:
         if _changes:
             return
-        modules = {transformers.GenerationConfig: config, transformers.GenerationMixin: generation}
+        configs, models = transformers.GenerationConfig, transformers.GenerationMixin
         changes = []
-        for owner, module in modules.items():
+        for owner, module in (configs, config), (models, generation), (models, batching):
             for name, wrapper in module.WRAPPERS.items():
                 if not callable(original := getattr(owner, name, None)):
                     raise RuntimeError(

@@ -1,31 +1,17 @@
-"""Our fields on `GenerationConfig`, and what the user chose in one."""
+"""Our fields on `GenerationConfig`."""
 
 import copy
 from collections.abc import Callable
 from typing import Any
 
-from .._compat import is_filled
 from ..adaptive import AdaptiveLogitsWarper
 from ..rollout.checks import DEFAULTS, search_sizes
+from .sampling import LIBRARY_DEFAULTS, ada_is_on, choice
 
 FIELDS = ("ada", *DEFAULTS)
-LIBRARY_DEFAULTS = {"do_sample": False, "top_k": 50}
 
-# Private attributes of a config, never saved. `_chosen` tells, for names in LIBRARY_DEFAULTS, whether the user chose
-# the value, where the config alone would not show it. `_rollout_call` marks the config of a call with a scorer.
+# Never saved: what the user chose (see sampling.py), and the mark of a call with a scorer (see generation.py).
 _PRIVATE = ("_chosen", "_rollout_call")
-
-
-def ada_is_on(config: Any) -> bool:
-    return getattr(config, "ada", None) not in (None, 0, 1)
-
-
-def choice(config: Any, name: str) -> Any:
-    """The value that the user chose for `do_sample` or `top_k` in this config, or `None`."""
-    value = getattr(config, name, None)
-    if name in (chosen := getattr(config, "_chosen", {})):
-        return value if chosen[name] else None
-    return None if value == LIBRARY_DEFAULTS[name] and is_filled(config) else value
 
 
 def _init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import transformers
@@ -12,7 +12,7 @@ from ..adaptive import AdaptiveLogitsWarper
 from ..contrastive import contrastive_search
 from ..rollout import checks
 from ..rollout.search import rollout_search
-from .config import LIBRARY_DEFAULTS, ada_is_on, choice
+from .sampling import LIBRARY_DEFAULTS, ada_is_on, choice, settle_sampling
 
 Method = Callable[..., Any]
 _CONTRASTIVE = configuration_utils.GenerationMode.CONTRASTIVE_SEARCH
@@ -27,7 +27,7 @@ class _RolloutCall:
     """Carries a scorer through one call of `generate`: first among its keywords, then on its own config."""
 
     scorer: Any
-    mode_kwargs: dict[str, Any] = field(default_factory=dict)
+    mode_kwargs: dict[str, Any]
     inputs: Any = None
 
     def __deepcopy__(self, memo: Any) -> "_RolloutCall":
@@ -37,12 +37,11 @@ class _RolloutCall:
 def _extract_generation_mode_kwargs(
     original: Method, self: Any, custom_generate: Any, kwargs: dict[str, Any], *args: Any, **rest: Any
 ) -> Any:
-    if "roll_out_scorer" in kwargs and isinstance(
-        kwargs["roll_out_scorer"], getattr(transformers, "RolloutScorer", ())
-    ):
+    scorer = kwargs.get("roll_out_scorer")
+    if scorer is not None and isinstance(scorer, getattr(transformers, "RolloutScorer", ())):
         return original(self, custom_generate, kwargs, *args, **rest)  # this transformers has the search itself
     checks.check_keywords(kwargs, custom_generate)
-    scorer = kwargs.pop("roll_out_scorer", None)
+    kwargs.pop("roll_out_scorer", None)
     mode_kwargs = original(self, custom_generate, kwargs, *args, **rest)
     if scorer is not None:
         kwargs["roll_out_scorer"] = _RolloutCall(scorer, mode_kwargs)
@@ -50,7 +49,6 @@ def _extract_generation_mode_kwargs(
 
 
 def _prepare_generation_config(original: Method, self: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
-    """Settle whether the call samples. Pipelines, Whisper and draft models bring configs that were here before."""
     call = kwargs.get("roll_out_scorer")
     if isinstance(call, _RolloutCall):
         del kwargs["roll_out_scorer"]
@@ -61,48 +59,11 @@ def _prepare_generation_config(original: Method, self: Any, generation_config: A
         self.generation_config.validate()
     config, model_kwargs = original(self, generation_config, *args, **kwargs)
 
-    chosen = _choices(self.generation_config, generation_config, kwargs)
-    config._chosen = {name: value is not None for name, value in chosen.items()}
+    settle_sampling(config, self.generation_config, generation_config, kwargs, has_scorer=call is not None)
     if call is not None:
-        _set_sampling(config, bool(chosen["do_sample"]), kwargs)
         checks.check_call(self, call.scorer, config, {**model_kwargs, **call.mode_kwargs})
         config._rollout_call = call
-    elif ada_is_on(config):
-        stored = self.generation_config
-        if (
-            chosen["do_sample"] is None
-            and kwargs.get("ada") is None
-            and getattr(generation_config, "ada", None) is None
-        ):
-            chosen["do_sample"] = choice(stored, "do_sample")  # `ada` is the model's own, so its config has a say
-            config._chosen["do_sample"] = chosen["do_sample"] is False
-        _set_sampling(config, chosen["do_sample"] is None or bool(chosen["do_sample"]), kwargs)
-        if not config.do_sample:
-            configuration_utils.logger.warning_once(
-                "The following generation flags are not valid and may be ignored: ['ada']. It needs sampling."
-            )
-    elif ada_is_on(generation_config) and chosen["do_sample"] is None:  # turned off for this call
-        config.do_sample = bool(self.generation_config.do_sample)
     return config, model_kwargs
-
-
-def _choices(stored: Any, passed: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """What the caller chose for `do_sample` and `top_k`, by keyword or in the `passed` config."""
-    chosen = {name: choice(passed, name) for name in LIBRARY_DEFAULTS}
-    origin = getattr(passed, "_original_object_hash", None)
-    if (
-        origin is not None
-        and origin == getattr(stored, "_original_object_hash", None)
-        and not hasattr(passed, "_chosen")
-    ):
-        chosen["top_k"] = None if passed.top_k == stored.top_k else chosen["top_k"]  # a copy of the checkpoint's
-    return {name: chosen[name] if kwargs.get(name) is None else kwargs[name] for name in chosen}
-
-
-def _set_sampling(config: Any, do_sample: bool, kwargs: dict[str, Any]) -> None:
-    config.do_sample = do_sample
-    if not do_sample and (keywords := {name: getattr(config, name) for name in kwargs if name in vars(config)}):
-        config.update(**keywords, **({} if "do_sample" in keywords else {"do_sample": False}))  # upstream's warnings
 
 
 def _get_logits_processor(original: Method, self: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
@@ -154,45 +115,6 @@ def _load_custom_generate(original: Method, self: Any, *args: Any, **kwargs: Any
     return original(self, *args, **kwargs)
 
 
-def _generate_batch(
-    original: Method, self: Any, inputs: Any, generation_config: Any = None, *args: Any, **kwargs: Any
-) -> Any:
-    """Continuous batching ignores keywords that it does not know, so ours go into its config."""
-    if kwargs.get("roll_out_scorer") is not None:
-        raise checks.conflict("`generate_batch` or the paged cache", "Call `generate` with the default cache.")
-    checks.check_keywords(kwargs)
-    config = generation_config or self.generation_config
-    if "ada" in kwargs or ada_is_on(config):
-        ours = {name: kwargs.pop(name) for name in ("ada", *LIBRARY_DEFAULTS) if name in kwargs}
-        generation_config = _with_ada(self, generation_config, ours)
-    return original(self, inputs, generation_config, *args, **kwargs)
-
-
-def _init_continuous_batching(
-    original: Method, self: Any, generation_config: Any = None, *args: Any, **kwargs: Any
-) -> Any:
-    if ada_is_on(generation_config or self.generation_config):
-        generation_config = _with_ada(self, generation_config, {})
-    manager = original(self, generation_config, *args, **kwargs)
-    wanted, kept = (
-        c.ada if ada_is_on(c) else None
-        for c in (generation_config or self.generation_config, manager.generation_config)
-    )
-    if wanted != kept:
-        raise ValueError("A persistent manager keeps its `ada`. Call `destroy_cached_continuous_batching_manager()`.")
-    return manager
-
-
-def _with_ada(model: Any, passed: Any, kwargs: dict[str, Any]) -> Any:
-    """The config for continuous batching, which takes one as it is, with what `generate` would make of `ada`."""
-    prepared = model._prepare_generation_config(passed, **kwargs)[0]
-    config = copy.deepcopy(passed or model.generation_config)
-    config.ada = prepared.ada
-    if ada_is_on(config):
-        config.do_sample, config.top_k, config._chosen = prepared.do_sample, prepared.top_k, prepared._chosen
-    return config
-
-
 WRAPPERS = {
     "_extract_generation_mode_kwargs": _extract_generation_mode_kwargs,
     "_prepare_generation_config": _prepare_generation_config,
@@ -201,7 +123,5 @@ WRAPPERS = {
     "_sample": _decode,
     "_beam_search": _decode,
     "load_custom_generate": _load_custom_generate,
-    "generate_batch": _generate_batch,
-    "init_continuous_batching": _init_continuous_batching,
 }
 ADDITIONS = {"transformers-community/contrastive-search": contrastive_search}
