@@ -121,7 +121,7 @@ def steering(data, figure):
         + (interval(row["perplexity"]), f"{row['repetition']:.1f}", f"{row['words']:.1f}", number(row["seconds"]))
         for row in data["rows"]
     ]
-    header = ["Task", "Method", "Texts", "Failures, %", "Scorer content, %", "Perplexity", "Repeated token pairs, %"]
+    header = ["Task", "Method", "Texts", "Failures, %", "Scorer satisfied, %", "Perplexity", "Repeated token pairs, %"]
     return "\n" + table([*header, "Words", "Seconds a text"], lines)
 
 
