@@ -2,10 +2,11 @@ PYTHON ?= python3
 TORCH := torch==2.13.0
 OLD_RELEASES := 4.57.6 5.17.0
 PROCS ?= 1
+THREADS ?= 1
 BIN := .venv/bin
 # accelerate starts several local processes only under --multi_gpu. Without a GPU they run on the CPU, over gloo.
 LAUNCH = $(BIN)/accelerate launch --num_processes $(PROCS) $(if $(filter-out 1,$(PROCS)),--multi_gpu) \
-	--num_machines 1 --mixed_precision no --dynamo_backend no
+	--num_cpu_threads_per_process $(THREADS) --num_machines 1 --mixed_precision no --dynamo_backend no
 
 .PHONY: demo test lint test-matrix sweep check-install bench bench-quick examples-quick patches check-patches fork hub
 

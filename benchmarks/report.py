@@ -48,7 +48,7 @@ def throughput(data, figure):
     model = settings["model"] + " (random weights, which misstate skipping)" * settings["random_weights"]
     shapes = grouped(data["rows"], "batch_size", "prompt_length")
     figure.set_size_inches(2 + 2.6 * len(shapes), 4.6)
-    figure.suptitle(f"{model}, {data['hardware']}", parse_math=False)
+    figure.suptitle(f"{model}, {data['hardware']}, {data['threads']} thread(s) a process", parse_math=False)
     for axes, ((size, length), rows) in zip(
         figure.subplots(1, len(shapes), sharey=True, squeeze=False)[0], shapes.items()
     ):
@@ -99,6 +99,7 @@ def sampling(data, figure):
     ]
     figure.set_size_inches(7.5, 5)
     axes = figure.subplots()
+    labelled = []
     for row in data["rows"]:
         (x, *xs), (y, *ys) = row["diversity"], row["coherence"]
         colour, marker = (
@@ -106,10 +107,14 @@ def sampling(data, figure):
         )
         axes.plot(xs, [y, y], [x, x], ys, color=colour, alpha=0.25, linewidth=1)
         axes.plot(x, y, marker, color=colour, markersize=13 if marker == "*" else 5)
-        axes.annotate(row["arm"], (x, y), xytext=(5, 3), textcoords="offset points", fontsize=8, color=colour)
+        left = colour == "0.45"
+        crowd = sum(side == left and abs(x - u) < 5 and abs(y - v) < 0.007 for side, u, v in labelled)
+        labelled.append((left, x, y))
+        place = {"xytext": (-6 if left else 6, 3 - 10 * (crowd + left)), "ha": "right" if left else "left"}
+        axes.annotate(row["arm"], (x, y), textcoords="offset points", fontsize=8, color=colour, **place)
     curve = [(row["diversity"][0], row["coherence"][0]) for row in data["rows"] if "ada" in row["arm"]]
     axes.plot(*zip(*curve), color="C0", linewidth=1)
-    axes.margins(x=0.12)
+    axes.margins(x=0.17)
     axes.set(xlabel="diversity", ylabel="coherence with the prompt")
     axes.set_title(f"{data['settings']['model']}, with 95% intervals", parse_math=False)
     return "\n" + table(["Method", "Repeated 4-grams, %", "Diversity", "Coherence", "MAUVE", "Candidates"], lines)
