@@ -65,6 +65,12 @@ def test_models_that_fork_their_cache(model_type, overrides, shared_passes):
     assert not shared_passes
 
 
+@pytest.mark.parametrize("model_type", ["bloom", "rwkv"])
+def test_a_one_token_rollout_serves_as_the_next_step(model_type):
+    settings = {**SEARCH, "rollout_length": 1}
+    assert_matches_oracle(build(model_type, attention_hidden_size=32), PROMPTS, HashScorer(), settings=settings)
+
+
 def test_a_model_with_state_in_its_modules_is_refused():
     assert_refused(build("recurrent_gemma", lru_width=32), "outside the cache", roll_out_scorer=HashScorer())
 

@@ -119,8 +119,11 @@ class _RereadRows(Rows):
         self.config = config
 
     def select(self, index: list[int], with_outputs: bool = False) -> "_RereadRows":
-        rows = self._select_inputs(index)
-        return _RereadRows(self.model, rows.ids, self.config, rows.kwargs)
+        inputs = self._select_inputs(index)
+        rows = _RereadRows(self.model, inputs.ids, self.config, inputs.kwargs)
+        if with_outputs:
+            rows.outputs = CausalLMOutput(logits=self.outputs.logits[index])
+        return rows
 
     def step(self, tokens: list[int]) -> None:
         self.ids = torch.cat([self.ids, self.ids.new_tensor(tokens)[:, None]], dim=1)
