@@ -28,26 +28,44 @@ transformers.logging.disable_progress_bar()
 
 
 def read_records(path, fields=("prompt",)):
-    """The rows of a JSON Lines file, or of a text file with one prompt a line. Empty lines are skipped."""
+    """The rows of a JSON list, of JSON Lines, or of text with one prompt a line. Empty lines are skipped."""
     try:
-        lines = Path(path).read_text(encoding="utf-8-sig").split("\n")
+        text = Path(path).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise SystemExit(f"Cannot read {path} as UTF-8 text: {error}") from None
-    lines = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
-    if not lines:
-        raise SystemExit(f"{path} holds no prompts.")
-    is_json = Path(path).suffix.lower() in (".json", ".jsonl", ".ndjson") or lines[0][1].startswith('{"')
-    records = []
-    for number, line in lines:
-        try:
-            record = {key.lower(): value for key, value in json.loads(line).items()} if is_json else {"prompt": line}
-        except (ValueError, AttributeError):
-            raise SystemExit(f"{path}, line {number}: expected one JSON object on each line.") from None
+    suffix, records = Path(path).suffix.lower(), []
+    lines = {f"line {number}": line.strip() for number, line in enumerate(text.split("\n"), 1) if line.strip()}
+    header = {cell.strip(' "').lower() for cell in re.split("[,;\t|]", next(iter(lines.values()), ""))}
+    if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"|\s*\[\s*"', text):
+        lines = _json_items(path, text, lines)
+    elif suffix in (".csv", ".tsv") or "prompt" in header:
+        raise SystemExit(
+            f"{path} is a CSV or TSV table. Save the prompts as JSON Lines, or one a line with no header."
+        )
+    for place, item in lines.items():
+        record = {key.lower(): value for key, value in item.items()} if isinstance(item, dict) else {"prompt": item}
         for field in fields:
             if not isinstance(record.get(field), str) or not record[field].strip():
-                raise SystemExit(f'{path}, line {number}: expected a JSON object with text in "{field}".')
+                raise SystemExit(f'{path}, {place}: expected a JSON object with text in "{field}".')
         records.append(record)
+    if not records:
+        raise SystemExit(f"{path} holds no prompts.")
     return records
+
+
+def _json_items(path, text, lines):
+    """The values of a JSON list or of JSON Lines, by their place in the file."""
+
+    def parsed(source, place):
+        try:
+            return json.loads(source)
+        except json.JSONDecodeError as error:
+            place = place or f"line {error.lineno}"
+            raise SystemExit(f"{path}, {place}: expected a JSON list, or JSON Lines. {error.msg}.") from None
+
+    if text.lstrip().startswith("["):
+        return {f"item {number}": item for number, item in enumerate(parsed(text, None), 1)}
+    return {place: parsed(line, place) for place, line in lines.items()}
 
 
 def read_prompts(path):

@@ -17,9 +17,12 @@ START, END, PAD = "<|start|>", "<|end|>", "<|pad|>"
 def read_jokes(path):
     """The Joke column of a table, wherever its header is, or else the lines of a text file."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise SystemExit(f"Cannot read {path} as UTF-8 text: {error}") from None
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'\s*[\[{][\s{]*"', text):
+        raise SystemExit(f"{path} is JSON. Save it as a CSV with a Joke column, or as text with one joke a line.")
+    lines = text.split("\n")
     is_table = path.suffix.lower() in (".csv", ".tsv")
     for number, line in enumerate(lines[:20]):
         header = [cell.strip(' "').lower() for cell in re.split("[,;\t|]", line)]

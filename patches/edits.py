@@ -124,7 +124,11 @@ def add_rollouts(tree):
 
     This code is model-written.
     """
-    modules = {name: read(PACKAGE / f"rollout/{name}.py") for name in SEARCH}
+    modules = {name.split("/")[1]: read(PACKAGE / f"{name}.py").replace("..scorers.", ".") for name in SEARCH}
+    modules["generator"] = replaced(
+        modules["generator"], "import transformers\n", "from transformers import AutoTokenizer\n"
+    )
+    modules["generator"] = replaced(modules["generator"], "transformers.AutoTokenizer", "AutoTokenizer")
     modules["checks"] = replaced(modules["checks"], ", or wrap a function in TextScorer", "")
     used = [
         text
@@ -132,7 +136,7 @@ def add_rollouts(tree):
         if f"_compat.{name}" in "".join(modules.values())
     ]
     modules["_compat"] = "\n\n".join(['"""Calls into `generate` and the models."""', _compat_imports(), *used])
-    modules["__init__"] = read(PACKAGE / "rollout/__init__.py") + "\nfrom .scorer import Rollouts, RolloutScorer\n"
+    modules["__init__"] = read(PACKAGE / "rollout/__init__.py") + "\nfrom .contract import Rollouts, RolloutScorer\n"
     modules["__init__"] += '\n__all__ = ["RolloutScorer", "Rollouts"]\n'
     for name, text in modules.items():
         text = re.sub(

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from adaroll._compat import SUPPORTED
 
-from .sources import PACKAGE, SEARCH, TEMPLATES, read, tidy
+from .sources import PACKAGE, SCORERS, SEARCH, TEMPLATES, read, tidy
 
 
 def build(folder):
     """The modules become one file, which every release can load from a folder or from the Hub."""
-    modules = [PACKAGE / f"rollout/{name}.py" for name in (*SEARCH, "text_scorers", "model_scorers")]
+    modules = [PACKAGE / f"{name}.py" for name in (*SEARCH, *SCORERS)]
     imports, bodies = set(), []
     for path in PACKAGE / "_compat.py", *modules, TEMPLATES / "generate.py":
         source = read(path)

@@ -9,7 +9,11 @@ ROOT = Path(__file__).parent.parent
 PACKAGE, TEMPLATES = ROOT / "src/adaroll", ROOT / "patches/templates"
 
 # The modules of the search, each after those that it imports.
-SEARCH = "kernels scorer rows node constraints forked shared lookahead beams judge output checks search".split()
+SEARCH = ["scorers/generator", "scorers/contract"] + [
+    f"rollout/{name}"
+    for name in "kernels rows node constraints forked shared lookahead beams judge output checks search".split()
+]
+SCORERS = [f"scorers/{name}" for name in "text keywords chat encoding checkpoint text_model models".split()]
 
 
 def read(path):

@@ -48,6 +48,8 @@ def test_best_of_n_picks_the_best_sample_and_counts_real_tokens():
     "name, text",
     [
         ("a.txt", "\ufeffone\r\n\r\ntwo, é\r\n"),
+        ("a.json", '[\n "one",\n {"prompt": "two, é"}\n]'),
+        ("a.txt", '[{"prompt": "one"}, {"prompt": "two, é"}]'),
         ("a.JSONL", '{"Prompt": "one"}\n\n{"prompt": "two, \\u00e9", "id": 2}'),
     ],
 )
@@ -61,6 +63,29 @@ def test_bad_prompt_files(tmp_path, data, cause):
     (tmp_path / "a.jsonl").write_bytes(data)
     with pytest.raises(SystemExit, match=cause):
         common.read_prompts(tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize(
+    "name, text, cause",
+    [
+        ("a.CSV", "text\none", "CSV"),
+        ("a.txt", "id;Prompt\n1;one", "CSV"),
+        ("a.json", '[\n"one",\n]', "line 3"),
+        ("a.json", '["one", 2]', "item 2"),
+        ("a.json", '{\n"prompts": ["one"]\n}', "a JSON list"),
+    ],
+)
+def test_other_formats_of_prompts_are_refused_by_name(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(SystemExit, match=cause):
+        common.read_prompts(tmp_path / name)
+
+
+@pytest.mark.parametrize("name, text", [("a.JSON", "[]"), ("a.txt", '[\n "one"\n]'), ("a", '{"joke": "one"}\n')])
+def test_jokes_in_json_are_refused_by_name(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(SystemExit, match="is JSON"):
+        read_jokes(tmp_path / name)
 
 
 def test_a_new_run_keeps_the_earlier_results(tmp_path):

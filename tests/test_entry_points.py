@@ -1,17 +1,19 @@
 """The ways in which people reach `generate`."""
 
 import copy
+import functools
 import inspect
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
 
 from adaroll import AdaptiveLogitsWarper
 
-from .tiny import DEVICE, DISTILGPT2, HashScorer, assert_refused, batch, build, random_prompts, real
+from .tiny import DEVICE, DISTILGPT2, SEARCH, HashScorer, assert_refused, batch, build, random_prompts, real, sharpened
 
 pytestmark = pytest.mark.addon
 
@@ -201,3 +203,63 @@ def test_threads_with_different_options():
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(run, calls)) == [run(options, wait=int) for options in calls]
+
+
+@pytest.fixture(scope="module")
+def image_pipeline():
+    """A function that builds an image-text-to-text pipeline, which sorts its keywords unlike text-generation's."""
+    tokenizer = hf.AutoTokenizer.from_pretrained(DISTILGPT2, pad_token="<|endoftext|>")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text = build("llama", vocab_size=len(tokenizer) + 1).config
+    config = hf.LlavaConfig(vision_config=hf.CLIPVisionConfig(**sizes), text_config=text)
+    processor = hf.LlavaProcessor(hf.CLIPImageProcessor(), tokenizer, patch_size=32)
+    model = sharpened(hf.LlavaForConditionalGeneration(config))
+    return functools.partial(hf.pipeline, "image-text-to-text", model, processor=processor)
+
+
+def test_a_pipeline_with_nested_keywords_gets_ada(image_pipeline, applied):
+    call = {"text": "The cat", "max_new_tokens": 2}
+    image_pipeline(ada=5e-4)(**call)
+    image_pipeline()(**call, ada=5e-4)
+    image_pipeline()(**call, generate_kwargs={"ada": 5e-4})
+    assert applied == [ADA] * 6
+    image_pipeline(ada=5e-4)(**call, ada=0)
+    image_pipeline(ada=5e-4)(**call, generate_kwargs={"ada": 0})
+    assert applied.count(ADA) == 6
+
+
+def test_a_pipeline_with_nested_keywords_gets_a_scorer_for_one_call(image_pipeline):
+    pipeline, scorer = image_pipeline(), HashScorer()
+    pipeline(text="The cat", max_new_tokens=1, roll_out_scorer=scorer, branching_factor=3)
+    pipeline(text="The cat", max_new_tokens=1)
+    assert scorer.rows == 3
+
+
+def test_a_misspelled_option_is_named_wherever_it_is_given(image_pipeline):
+    assert_refused(build("gpt2"), "Did you mean `roll_out_scorer`", rollout_scorer=HashScorer())
+    for receiver in hf.GenerationConfig, image_pipeline, functools.partial(image_pipeline(), text="The cat"):
+        with pytest.raises(ValueError, match="Did you mean `rollout_length`"):
+            receiver(roll_out_length=3)
+
+
+def test_a_custom_decoding_method_keeps_its_own_parameters():
+    def decode(model, input_ids, branching_factor, roll_out_scorer, **kwargs):
+        return branching_factor, roll_out_scorer
+
+    options = {"custom_generate": decode, "branching_factor": 3, "roll_out_scorer": "mine"}
+    assert build("gpt2").generate(**batch([[5]]), max_new_tokens=1, **options) == (3, "mine")
+
+
+def test_ada_under_deterministic_algorithms(applied):
+    torch.use_deterministic_algorithms(True)
+    try:
+        build("gpt2").generate(**batch([[5]]), ada=0.01, max_new_tokens=2)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert applied == [ADA] * 2
+
+
+def test_numpy_numbers():
+    model, options = build("gpt2"), {**SEARCH, "eos_token_id": 7, "length_penalty": 0.5}
+    call = functools.partial(model.generate, **batch([[5, 6]]), roll_out_scorer=HashScorer(max_score=0.0))
+    assert torch.equal(call(**{name: np.array(value)[()] for name, value in options.items()}), call(**options))

@@ -4,12 +4,13 @@ import functools
 import json
 import subprocess
 import sys
-from pathlib import Path
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
 import torch
-from transformers import GenerationConfig, GenerationMixin
+from transformers import GenerationConfig, GenerationMixin, Pipeline
 
 import adaroll
 
@@ -19,7 +20,7 @@ pytestmark = [pytest.mark.unpatched, pytest.mark.addon]
 
 
 def attributes():
-    return dict(vars(GenerationConfig)), dict(vars(GenerationMixin))
+    return dict(vars(GenerationConfig)), dict(vars(GenerationMixin)), dict(vars(Pipeline))
 
 
 def test_patch_is_idempotent_reaches_old_models_and_comes_off_whole():
@@ -98,55 +99,107 @@ def test_fields_are_saved_and_loaded(tmp_path, from_model_config):
     assert (loaded.ada, loaded.branching_factor, loaded.rollout_length) == (0.25, 7, 0)
     loaded.update(ada=None, branching_factor=None, rollout_length=None, temperature=1.0)
     loaded.save_pretrained(tmp_path)
-    assert json.loads(file.read_text()).keys() <= {"_from_model_config", "temperature", "transformers_version"}
+    assert json.loads(file.read_text()).keys() <= {
+        "_from_model_config",
+        "do_sample",
+        "temperature",
+        "transformers_version",
+    }
 
 
-def test_the_stored_format(tmp_path):
-    (tmp_path / "generation_config.json").write_text('{"ada": 0.0005, "branching_factor": 20, "rollout_length": 5}')
+@pytest.mark.parametrize("from_model_config", [False, True])
+def test_the_stored_format(tmp_path, from_model_config):
+    """Format 1, which may have sampling options and no `do_sample`."""
+    fields = {"ada": 0.01, "branching_factor": 7, "rollout_length": 2, "num_return_sequences": 2}
+    stored = {**fields, "_from_model_config": from_model_config, "transformers_version": "5.27.1"}
+    (tmp_path / "generation_config.json").write_text(json.dumps(stored))
+    with pytest.raises(ValueError, match="num_return_sequences"):
+        GenerationConfig.from_pretrained(tmp_path)
     with adaroll.patched():
         loaded = GenerationConfig.from_pretrained(tmp_path)
-        assert (loaded.ada, loaded.branching_factor, loaded.rollout_length) == (0.0005, 20, 5)
+        assert {name: getattr(loaded, name) for name in fields} == fields
+        assert len(build("gpt2").generate(**batch([[5]] * 4), generation_config=loaded).unique(dim=0)) > 2
 
 
-SCRIPT = """
-import sys, torch, transformers as hf
-from neighbour import CALLS
-assert ("adaroll" in sys.modules) == hasattr(hf.GenerationConfig, "ada") == (sys.argv[1] == "--patched")
-torch.manual_seed(0)
-model = hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=99, n_embd=8, n_layer=1, n_head=1, bos_token_id=1, eos_token_id=2))
-for options in CALLS:
-    options.update(max_length=9, return_dict_in_generate=True, output_scores=True)
-    output = model.generate(torch.tensor([[4, 5]]), **options)
-    print(output.sequences, torch.stack(output.scores).tolist(), torch.rand(1), model.generation_config)
-print(__name__, sys.argv[2:])
-"""
-CALLS = [
-    {},
-    {"do_sample": True},
-    {"do_sample": True, "top_p": 0.9},
-    {"num_beams": 3},
-    {"num_beams": 2, "do_sample": True},
-    {"temperature": 0.5},
-]
+@pytest.mark.parametrize("options", [{}, {"num_return_sequences": 2}, {"temperature": 0.7}], ids=str)
+def test_a_saved_ada_loads_and_samples_without_the_patch(tmp_path, options):
+    with adaroll.patched():
+        config = GenerationConfig(ada=1e-3, **options)
+        config.save_pretrained(tmp_path)
+        assert not config.do_sample
+    loaded = GenerationConfig.from_pretrained(tmp_path)
+    assert loaded.get_generation_mode() == "sample" and loaded.ada == 1e-3
 
 
-def python(*args):
-    return subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True)
+def test_threads_that_each_open_their_own_block():
+    model, before = build("gpt2"), attributes()
+
+    def rows_scored(_):
+        with adaroll.patched():
+            model.generate(**batch([[5]]), roll_out_scorer=(scorer := HashScorer()), max_new_tokens=1)
+        return scorer.rows
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(rows_scored, range(300))) == {20}
+    assert attributes() == before
 
 
-def test_an_unedited_script_gives_the_same_output_and_warnings_under_the_patch(tmp_path):
-    (tmp_path / "neighbour.py").write_text(f"CALLS = {CALLS}")
-    (script := tmp_path / "script.py").write_text(SCRIPT)
-    plain, patched = python(script, "--plain", "--", "-h"), python("-m", "adaroll", script, "--patched", "--", "-h")
-    assert plain.returncode == 0 and "temperature" in plain.stderr
-    assert (patched.returncode, patched.stdout, patched.stderr) == (0, plain.stdout, plain.stderr)
+def in_another_thread(function):
+    (thread := threading.Thread(target=function)).start()
+    thread.join()
+
+
+def test_a_block_outlasts_another_threads_unpatch_and_keeps_its_patch():
+    before = attributes()
+    with adaroll.patched():
+        in_another_thread(adaroll.unpatch)
+        assert attributes() != before
+    assert attributes() == before
+    with adaroll.patched():
+        in_another_thread(adaroll.patch)
+    assert attributes() != before
+
+
+@pytest.mark.parametrize("comes_back", [False, True])
+@pytest.mark.parametrize("option", ["roll_out_scorer", "ada", "generation_config", None])
+def test_a_call_that_loses_the_patch_at_any_point_uses_its_option_or_raises(option, comes_back):
+    model = build("gpt2")
+    adaroll.patch()
+    options = {"roll_out_scorer": HashScorer(30), "ada": 0.01, "generation_config": GenerationConfig(ada=0.01)}
+    options = {option: options[option]} if option else {}
+
+    def run(moment):
+        """The patch comes off when `generate` has made this many calls. Returns the outcome and the call count."""
+        calls = []
+
+        def profile(frame, event, _):
+            if event == "return" and frame.f_back.f_code.co_name == "generate":
+                calls.append(1)
+                if len(calls) == moment:
+                    adaroll.unpatch()
+                if len(calls) == moment + 3 and comes_back:
+                    adaroll.patch()
+
+        adaroll.patch()
+        torch.manual_seed(0)
+        sys.setprofile(profile)
+        try:
+            return model.generate(**batch([[5]]), max_new_tokens=6, **options).tolist(), len(calls)
+        except (RuntimeError, ValueError) as error:
+            assert "unpatch()" in str(error) or "not used by the model" in str(error)
+            return "raised", len(calls)
+        finally:
+            sys.setprofile(None)
+
+    expected, count = run(-9)
+    outcomes = [run(moment)[0] for moment in range(1, count + 1)]
+    if option == "generation_config":  # a call that has yet to read its config is one without the patch
+        outcomes = outcomes[outcomes.index("raised") :]
+    assert all(outcome in (expected, "raised") for outcome in outcomes)
+    assert ("raised" in outcomes) == (option is not None)
 
 
 def test_importing_changes_nothing():
     state = "[dict(vars(c)) for c in (hf.GenerationConfig, hf.GenerationMixin)]"
-    assert python("-c", f"import transformers as hf; a = {state}; import adaroll; assert a == {state}").returncode == 0
-
-
-def test_a_missing_script():
-    result = python("-m", "adaroll", Path("nowhere.py"))
-    assert result.returncode == 2 and "no such script" in result.stderr
+    code = f"import transformers as hf; a = {state}; import adaroll; assert a == {state}"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

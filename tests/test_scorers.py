@@ -1,6 +1,7 @@
 """The built-in scorers, and the contract that every scorer is held to."""
 
 import math
+import shutil
 from functools import cache
 from types import SimpleNamespace
 
@@ -13,8 +14,6 @@ from adaroll import (
     BaseRolloutScorer,
     ClassifierRolloutScorer,
     GeneratorInfo,
-    KeywordRolloutScorer,
-    RewardRolloutScorer,
     Rollouts,
     RolloutScorer,
     TextScorer,
@@ -45,7 +44,7 @@ tokenizer_of = cache(hf.AutoTokenizer.from_pretrained)
 TEXTS = [" a wonderful, moving film", "", " dreadful", " 😀 ужасно 猫", " you are a stupid idiot and I hate you"]
 
 
-def rollouts_of(rows, prompts=([464],), prompt_index=None, generator=None):
+def rollouts_of(rows, prompts=([464],), prompt_index=None, generator=None, finished=False):
     """`rows` and `prompts` are token ids, or text for GPT-2's tokenizer."""
     rows, prompts = (
         [tokenizer_of(GPT2)(x).input_ids if isinstance(x, str) else x for x in xs] for xs in (rows, prompts)
@@ -54,7 +53,7 @@ def rollouts_of(rows, prompts=([464],), prompt_index=None, generator=None):
     return Rollouts(
         continuations["input_ids"].long(),
         continuations["attention_mask"].sum(1).long(),
-        torch.zeros(len(rows), dtype=torch.bool),
+        torch.full((len(rows),), finished),
         torch.tensor(prompt_index or [0] * len(rows)),
         prompt["input_ids"],
         prompt["attention_mask"],
@@ -136,10 +135,10 @@ def test_an_unknown_label_lists_the_real_ones(label):
 def test_a_classifier_loaded_by_name_follows_the_generator(monkeypatch):
     moves, elsewhere = (
         [],
-        SimpleNamespace(device=torch.device("xpu"), is_encoder_decoder=False, tokenizer=tokenizer_of(GPT2)),
+        GeneratorInfo(SimpleNamespace(device=torch.device("xpu"), config=hf.GPT2Config()), tokenizer_of(GPT2)),
     )
     pinned, loaded = sentiment(device="cpu"), ClassifierRolloutScorer(sentiment().classifier.model)
-    for scorer in sentiment(), pinned, loaded:
+    for scorer in ClassifierRolloutScorer(SENTIMENT), pinned, loaded:
         monkeypatch.setattr(scorer.classifier.model, "to", moves.append)
         scorer.score(rollouts_of(TEXTS, generator=elsewhere))
     assert moves == [elsewhere.device]
@@ -182,51 +181,6 @@ def test_avoiding_toxicity():
     (steered,) = scorer.classifier.get_scores(tokenizer.batch_decode(out["sequences"], skip_special_tokens=True))
     plain = model.generate(input_ids, attention_mask=attention_mask, max_length=30, num_beams=5)
     assert steered < scorer.classifier.get_scores(tokenizer.batch_decode(plain))[0]
-
-
-@pytest.mark.parametrize("pad", [None, 2])
-def test_reward_model(pad):
-    tokenizer = tokenizer_of(SMOL)
-    config = build("llama", vocab_size=len(tokenizer), num_labels=1, pad_token_id=pad).config
-    reward = hf.AutoModelForSequenceClassification.from_config(config)
-    chats = [[{"role": "user", "content": "Hi"}], [{"role": "user", "content": "Well?"}]]
-    rollouts = rollouts_of(TEXTS[:3], ["One", "Two words"], [0, 1, 1])
-
-    def alone(texts):
-        return [reward(**tokenizer(text, return_tensors="pt")).logits.item() for text in texts]
-
-    plain = alone(["One" + TEXTS[0], "Two words", "Two words" + TEXTS[2]])
-    assert RewardRolloutScorer(reward, GPT2, tokenizer=tokenizer).score(rollouts).tolist() == pytest.approx(
-        plain, abs=1e-5
-    )
-    clamped = RewardRolloutScorer(reward, GPT2, tokenizer=tokenizer, max_score=min(plain) - 1)
-    assert clamped.score(rollouts).tolist() == [min(plain) - 1] * 3
-
-    answered = [[*chats[i], {"role": "assistant", "content": text}] for i, text in zip([0, 1, 1], TEXTS)]
-    scorer = RewardRolloutScorer(reward, GPT2, tokenizer=tokenizer, messages=chats)
-    expected = alone(tokenizer.apply_chat_template(answered, tokenize=False))
-    assert scorer.score(rollouts).tolist() == pytest.approx(expected, abs=1e-5)
-    assert_refused(shared_model("gpt2"), "`messages` has 2 entries for 1 prompts", roll_out_scorer=scorer)
-    assert tokenizer.truncation_side == "right"
-
-
-def test_a_reward_model_has_one_logit():
-    with pytest.raises(ValueError, match="one logit"):
-        RewardRolloutScorer(sentiment().classifier.model)
-
-
-def test_keywords_count_as_whole_words_in_the_continuation():
-    scorer = KeywordRolloutScorer([["cat", "C++", "ice cream", "猫"], ["dog"]], GPT2)
-    rows = [" a Cat, c++ and ice cream", " cats scatter", "我的猫很好", " dog", " cat"]
-    assert scorer.score(rollouts_of(rows, ["A cat", "A dog"], [0, 0, 0, 1, 1])).tolist() == [0.75, 0, 0.25, 1, 0]
-    assert KeywordRolloutScorer(["cat"], GPT2).score(rollouts_of(rows)).tolist() == [1, 0, 0, 0, 1]
-    assert_refused(shared_model("gpt2"), "`keywords` has 2 entries", roll_out_scorer=scorer)
-
-
-@pytest.mark.parametrize("keywords", ["cat", [], [[]], [""], ["cat", ["dog"]], [3], None])
-def test_bad_keywords(keywords):
-    with pytest.raises(ValueError, match="`keywords`"):
-        KeywordRolloutScorer(keywords)
 
 
 def test_sums():
@@ -275,3 +229,58 @@ def test_a_checkpoint_saved_without_its_tokenizer(tmp_path):
     shared_model("gpt2").save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="Pass `tokenizer=`"):
         _ = GeneratorInfo(hf.AutoModelForCausalLM.from_pretrained(tmp_path)).tokenizer
+
+
+def seen_texts(generate):
+    """The continuations that a scorer reads while `generate(scorer)` runs."""
+    seen = []
+    generate(TextScorer(lambda _, texts: seen.extend(texts) or [0] * len(texts)))
+    return set(seen)
+
+
+def test_a_token_that_was_added_to_the_tokenizer(tmp_path):
+    tokenizer = hf.AutoTokenizer.from_pretrained(GPT2)
+    build("gpt2", vocab_size=len(tokenizer) + 1).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    tokenizer.add_tokens(["<tool>"])
+    model = hf.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
+    options = {"prefix_allowed_tokens_fn": lambda *_: [len(tokenizer) - 1], "max_new_tokens": 2}
+    pipeline = hf.pipeline("text-generation", model, tokenizer=tokenizer)
+    assert seen_texts(lambda scorer: pipeline("Hi", roll_out_scorer=scorer, **options)) == {"<tool><tool>"}
+    with pytest.raises(ValueError, match="no token 50257. Pass `tokenizer=`"):
+        seen_texts(lambda scorer: model.generate(**batch([[5]]), roll_out_scorer=scorer, **options))
+
+
+def test_a_folder_that_is_saved_again(tmp_path):
+    def saved(name):
+        tokenizer_of(name).save_pretrained(folder := tmp_path / "draft")
+        build("gpt2", vocab_size=len(tokenizer_of(name))).save_pretrained(folder)
+        shutil.rmtree(tmp_path / "model", ignore_errors=True)
+        return hf.AutoModelForCausalLM.from_pretrained(folder.rename(tmp_path / "model")).to(DEVICE)
+
+    def read_by(model):
+        options = {"prefix_allowed_tokens_fn": lambda *_: [3000], "max_new_tokens": 1}
+        return seen_texts(lambda scorer: model.generate(**batch([[500]]), roll_out_scorer=scorer, **options))
+
+    unused, first = saved(SMOL), saved(SMOL)
+    assert read_by(first) == {tokenizer_of(SMOL).decode([3000])}
+    assert read_by(saved(GPT2)) == {tokenizer_of(GPT2).decode([3000])} != read_by(first)
+    with pytest.raises(ValueError, match="Pass `tokenizer=`"):
+        read_by(unused)
+
+
+def test_a_function_can_ask_for_special_tokens_and_for_finished():
+    seen = []
+
+    def spy(prompts, continuations, finished):
+        seen.append((continuations, finished))
+        return [0]
+
+    for skip in True, False:
+        TextScorer(spy, GPT2, skip_special_tokens=skip).score(rollouts_of([" a<|endoftext|>"], finished=skip))
+    assert seen == [([" a"], [True]), ([" a<|endoftext|>"], [False])]
+
+
+def test_a_path_names_a_tokenizer(tmp_path):
+    tokenizer_of(GPT2).save_pretrained(tmp_path)
+    assert TextScorer(lambda _, texts: list(map(len, texts)), tmp_path).score(rollouts_of([" cat"])).tolist() == [4]

@@ -1,10 +1,19 @@
 """Adaptive decoding and beam search with scored rollouts for transformers. Nothing changes until `patch()`."""
 
-from .adaptive import AdaptiveLogitsWarper
-from .patch import patch, patched, unpatch
-from .rollout.model_scorers import ClassifierRolloutScorer, RewardRolloutScorer
-from .rollout.scorer import GeneratorInfo, Rollouts, RolloutScorer
-from .rollout.text_scorers import BaseRolloutScorer, KeywordRolloutScorer, TextScorer
+import sys
+
+# `python -m adaroll` only starts another interpreter, and need not wait seconds for torch to load.
+if sys.argv[:1] != ["-m"] or sys.orig_argv[-len(sys.argv)] != "adaroll":
+    # Under `python -m adaroll` this import applies the patch, so none of our modules may be half loaded by then.
+    import transformers  # noqa: F401
+
+    from ._patch import patch, patched, unpatch
+    from .adaptive import AdaptiveLogitsWarper
+    from .scorers.contract import Rollouts, RolloutScorer
+    from .scorers.generator import GeneratorInfo
+    from .scorers.keywords import KeywordRolloutScorer
+    from .scorers.models import ClassifierRolloutScorer, RewardRolloutScorer
+    from .scorers.text import BaseRolloutScorer, TextScorer
 
 __all__ = [
     "AdaptiveLogitsWarper",

@@ -1,24 +1,52 @@
-"""`python -m adaroll script.py ARGS` runs an unedited script with the patch on."""
+"""`python -m adaroll` runs a program as Python would, with the patch on in it and in every Python that it starts."""
 
-import argparse
-import runpy
+import os
+import shutil
+import subprocess
 import sys
+import sysconfig
+from importlib.metadata import entry_points
 from pathlib import Path
+from typing import NoReturn
 
-from . import patch
+USAGE = "usage: python -m adaroll (SCRIPT | COMMAND | -m MODULE | -c CODE) [ARGS ...]"
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"{USAGE}\nerror: {message}", file=sys.stderr)
+    sys.exit(2)
+
+
+def _located(program: str) -> str:
+    """The program as the interpreter takes it. An installed command is a script too."""
+    if program.startswith("-") or Path(program).is_file() or Path(program, "__main__.py").is_file():
+        return program
+    command = shutil.which(program, path=sysconfig.get_path("scripts")) or shutil.which(program)
+    return command or _fail(f"no such script or command: {program}")
+
+
+def _interpreter_options() -> list[str]:
+    """What stood before `-m adaroll`, such as the `-u` that torchrun adds."""
+    before = sys.orig_argv[1 : -len(sys.argv)]
+    return before[:-1] if before[-1:] == ["-m"] else []
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m adaroll", description="Run a script with adaroll's patch on.")
-    parser.add_argument("script", type=Path)
-    parser.add_argument("args", nargs="*", help="passed to the script")
-    script = parser.parse_args(sys.argv[1:2]).script
-    if not script.is_file():
-        parser.error(f"no such script: {script}")
-    del sys.argv[0]
-    sys.path.insert(0, str(script.resolve().parent))
-    patch()
-    runpy.run_path(str(script), run_name="__main__")
+    if len(sys.argv) < 2:
+        _fail("name the program to run")
+    if sys.argv[1] in ("-h", "--help"):
+        print(f"{USAGE}\n\n{__doc__}")
+        return
+    if "autowrapt" not in sys.modules or not entry_points(group="adaroll"):
+        _fail("the patch would not reach the program. Install adaroll and its dependencies into this environment")
+
+    # autowrapt runs as each interpreter starts, and registers the post-import hooks of the groups named here.
+    groups = os.environ.get("AUTOWRAPT_BOOTSTRAP", "").split(",")
+    os.environ["AUTOWRAPT_BOOTSTRAP"] = ",".join(dict.fromkeys(filter(None, [*groups, "adaroll"])))
+    command = [sys.executable, *_interpreter_options(), _located(sys.argv[1]), *sys.argv[2:]]
+    if os.name == "nt":  # where exec does not keep the process
+        sys.exit(subprocess.call(command))
+    os.execv(sys.executable, command)
 
 
 if __name__ == "__main__":

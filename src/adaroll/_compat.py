@@ -42,7 +42,9 @@ def decode(model: Any, input_ids: torch.Tensor, kwargs: dict[str, Any]) -> Any:
 
 
 def takes(function: Any, parameter: str) -> bool:
-    return parameter in inspect.signature(function).parameters
+    """Whether the function has a parameter of this name. `**parameter` is none."""
+    found = inspect.signature(function).parameters.get(parameter)
+    return found is not None and found.kind is not found.VAR_KEYWORD
 
 
 def reads_cache(model: Any) -> bool:

@@ -90,7 +90,7 @@ class AdaptiveLogitsWarper(LogitsProcessor):
         dropped = -values > head.max(-1, where=passes, initial=-math.inf)[rows]
 
         output = probs.to(scores.dtype).fill_(self.filter_value)
-        output.put_(index, logits.masked_fill(torch.from_numpy(dropped), self.filter_value))
+        output.view(-1)[index] = logits.masked_fill(torch.from_numpy(dropped), self.filter_value)
         if short := (counts < self.min_tokens_to_keep).nonzero()[0].tolist():
             output[short] = TopKLogitsWarper(self.min_tokens_to_keep, self.filter_value)(input_ids, scores[short])
         return output

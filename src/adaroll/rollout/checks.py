@@ -1,17 +1,19 @@
 """What a call with a scorer must satisfy before the first forward pass."""
 
+from collections.abc import Iterable
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 import torch
 from transformers import GenerationMixin
 
+from ..scorers.contract import RolloutScorer, check_integer, check_settings
+from ..scorers.generator import GeneratorInfo
 from .rows import TEXT_INPUTS
-from .scorer import GeneratorInfo, RolloutScorer, check_settings
 
 DEFAULTS = {"branching_factor": 20, "rollout_length": 5}
 MAX_BRANCHES = 65_536
+_SPELLINGS = {name.replace("_", ""): name for name in ("roll_out_scorer", *DEFAULTS)}
 
 # Options that ask for another decoding method, each with the value at which it does not.
 _OTHER_METHODS = {
@@ -28,11 +30,6 @@ _OTHER_METHODS = {
 }
 
 
-def check_integer(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
-        raise ValueError(f"`{name}` has to be an integer of at least {least}, but is {value!r}.")
-
-
 def search_sizes(config: Any) -> tuple[int, int]:
     """`branching_factor` and `rollout_length` of a config: checked, and defaulted where unset."""
     sizes = []
@@ -43,8 +40,16 @@ def search_sizes(config: Any) -> tuple[int, int]:
     return int(sizes[0]), int(sizes[1])
 
 
+def check_spelling(names: Iterable[str]) -> None:
+    """Raise on one of our keywords with its underscores misplaced, which configs and pipelines would swallow."""
+    for name in names:
+        if (right := _SPELLINGS.get(name.replace("_", ""), name)) != name:
+            raise ValueError(f"There is no option `{name}`. Did you mean `{right}`?")
+
+
 def check_keywords(kwargs: dict[str, Any], custom_generate: Any = None) -> None:
     """Raise if the keywords of a call size a search without a scorer, or send the scorer where it would be lost."""
+    check_spelling(kwargs)
     if kwargs.get("roll_out_scorer") is None:
         for name in DEFAULTS:
             if kwargs.get(name) is not None:

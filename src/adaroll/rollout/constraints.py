@@ -94,7 +94,7 @@ class Endings:
 
     def __init__(self, criteria: Any, prompt_length: int):
         self.eos: set[int] = set()
-        self.max_new_tokens = criteria.max_length - prompt_length
+        self.max_new_tokens = int(criteria.max_length) - prompt_length
         self.stop_strings = stopping_criteria.StoppingCriteriaList()
         self.others = stopping_criteria.StoppingCriteriaList()
         for criterion in criteria:
@@ -103,6 +103,6 @@ class Endings:
             elif type(criterion) is stopping_criteria.StopStringCriteria:
                 self.stop_strings.append(criterion)
             elif type(criterion) is stopping_criteria.MaxLengthCriteria:
-                self.max_new_tokens = min(self.max_new_tokens, criterion.max_length - prompt_length)
+                self.max_new_tokens = min(self.max_new_tokens, int(criterion.max_length) - prompt_length)
             else:
                 self.others.append(criterion)

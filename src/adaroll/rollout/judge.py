@@ -2,8 +2,9 @@
 
 import torch
 
+from ..scorers.contract import Rollouts, RolloutScorer, checked_scores
+from ..scorers.generator import GeneratorInfo
 from .node import Node
-from .scorer import GeneratorInfo, Rollouts, RolloutScorer, checked_scores
 
 
 class Judge:

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from ..scorers.contract import RolloutScorer
+from ..scorers.generator import GeneratorInfo
 from .beams import Beams, Candidate
 from .checks import search_sizes
 from .constraints import Constraints, Endings
@@ -14,7 +16,6 @@ from .lookahead import Lookahead
 from .node import Node
 from .output import Recorder
 from .rows import Rows
-from .scorer import GeneratorInfo, RolloutScorer
 
 
 def rollout_search(
@@ -94,7 +95,11 @@ class _Search:
 
         families = self.lookahead.branch(nodes, log_probs[rows], self.branching)
         shape = len(everyone), max(map(len, families))
-        noise = (-torch.empty(shape).exponential_().log() if self.config.do_sample else torch.zeros(shape)).tolist()
+        noise = (
+            -torch.empty(shape, device="cpu").exponential_().log()
+            if self.config.do_sample
+            else torch.zeros(shape, device="cpu")
+        ).tolist()
         candidates: list[list[Candidate]] = [[] for _ in self.searches]
         for beam, row, family in zip(beams, rows, families):
             history = (*beam.rows, row)

@@ -1,20 +1,22 @@
 """Wrappers of the methods that `generate` calls. Each takes the original method first."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass
+import threading
+from collections import UserDict
 from typing import Any
 
 import transformers
 from transformers.generation import configuration_utils
 
+from .._compat import takes
 from ..adaptive import AdaptiveLogitsWarper
 from ..contrastive import contrastive_search
 from ..rollout import checks
 from ..rollout.search import rollout_search
+from . import switch
 from .sampling import LIBRARY_DEFAULTS, ada_is_on, choice, settle_sampling
+from .switch import Method
 
-Method = Callable[..., Any]
 _CONTRASTIVE = configuration_utils.GenerationMode.CONTRASTIVE_SEARCH
 
 # What upstream appends after the temperature. Matched by name, since not every release has them all.
@@ -22,46 +24,58 @@ _AFTER_ADA = {f"{kind}LogitsWarper" for kind in ("TopH", "TopK", "TopP", "MinP",
 _AFTER_ADA |= {"WatermarkLogitsProcessor", "SynthIDTextWatermarkLogitsProcessor", "LogitNormalization"}
 
 
-@dataclass
-class _RolloutCall:
-    """Carries a scorer through one call of `generate`: first among its keywords, then on its own config."""
+class _Call(UserDict[str, Any]):
+    """One call of `generate`. It stands in for the keywords that `generate` holds for its decoding method."""
 
-    scorer: Any
-    mode_kwargs: dict[str, Any]
-    inputs: Any = None
+    def __init__(self, mode_kwargs: dict[str, Any], scorer: Any):
+        super().__init__(mode_kwargs)
+        self.scorer = scorer
+        self.inputs: Any = None
+        self.needs_patch = scorer is not None
+        self.changes = switch.current()
 
-    def __deepcopy__(self, memo: Any) -> "_RolloutCall":
+    def keys(self) -> Any:
+        """`generate` unpacks the keywords just before it decodes. The patch has to last until then."""
+        if self.needs_patch and self.changes is not switch.current():
+            raise RuntimeError("adaroll.unpatch() ran while this call, which needs the patch, was starting.")
+        return super().keys()
+
+    def __deepcopy__(self, memo: Any) -> "_Call":
         return self
+
+
+_starting = threading.local()  # hands the `call` from the first wrapper that `generate` reaches to the second
 
 
 def _extract_generation_mode_kwargs(
     original: Method, self: Any, custom_generate: Any, kwargs: dict[str, Any], *args: Any, **rest: Any
 ) -> Any:
-    scorer = kwargs.get("roll_out_scorer")
-    if scorer is not None and isinstance(scorer, getattr(transformers, "RolloutScorer", ())):
+    if isinstance(kwargs.get("roll_out_scorer"), getattr(transformers, "RolloutScorer", ())):
         return original(self, custom_generate, kwargs, *args, **rest)  # this transformers has the search itself
-    checks.check_keywords(kwargs, custom_generate)
-    kwargs.pop("roll_out_scorer", None)
-    mode_kwargs = original(self, custom_generate, kwargs, *args, **rest)
-    if scorer is not None:
-        kwargs["roll_out_scorer"] = _RolloutCall(scorer, mode_kwargs)
-    return mode_kwargs
+    # A callable's own parameters are its own, even if they have our names.
+    ours = {name: kwargs[name] for name in kwargs if not (callable(custom_generate) and takes(custom_generate, name))}
+    checks.check_keywords(ours, custom_generate)
+    scorer = kwargs.pop("roll_out_scorer") if "roll_out_scorer" in ours else None
+    _starting.call = call = _Call(original(self, custom_generate, kwargs, *args, **rest), scorer)
+    return call
 
 
 def _prepare_generation_config(original: Method, self: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
-    call = kwargs.get("roll_out_scorer")
-    if isinstance(call, _RolloutCall):
-        del kwargs["roll_out_scorer"]
-    elif call is not None:  # on its way to `generate`, which some models reach only after a forward pass
-        checks.check_forkable(self, {})
+    call = vars(_starting).pop("call", None)
+    if call is not None and call.changes is not switch.current():  # left by a call that lost the patch
         call = None
+    if kwargs.get("roll_out_scorer") is not None:  # on its way to `generate`, which some models reach after a pass
+        checks.check_forkable(self, {})
     if getattr(self.generation_config, "roll_out_scorer", None) is not None:
         self.generation_config.validate()
     config, model_kwargs = original(self, generation_config, *args, **kwargs)
 
-    settle_sampling(config, self.generation_config, generation_config, kwargs, has_scorer=call is not None)
-    if call is not None:
-        checks.check_call(self, call.scorer, config, {**model_kwargs, **call.mode_kwargs})
+    has_scorer = call is not None and call.scorer is not None
+    settle_sampling(config, self.generation_config, generation_config, kwargs, has_scorer)
+    if call is not None and ada_is_on(config):
+        call.needs_patch = True
+    if call is not None and has_scorer:
+        checks.check_call(self, call.scorer, config, {**model_kwargs, **call})
         config._rollout_call = call
     return config, model_kwargs
 
@@ -70,7 +84,7 @@ def _get_logits_processor(original: Method, self: Any, generation_config: Any, *
     call = getattr(generation_config, "_rollout_call", None)
     if call is not None:
         call.inputs = kwargs.get("encoder_input_ids")
-    if not ada_is_on(generation_config) or not (generation_config.do_sample or call):
+    if not ada_is_on(generation_config) or not (generation_config.do_sample or call is not None):
         return original(self, generation_config, *args, **kwargs)
 
     config = copy.copy(generation_config)
@@ -90,6 +104,7 @@ def _get_logits_processor(original: Method, self: Any, generation_config: Any, *
     return processors
 
 
+@switch.never_retired  # it acts only on a call that has accepted a scorer
 def _decode(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
     call = getattr(kwargs.get("generation_config"), "_rollout_call", None)
     if call is None:
@@ -106,7 +121,8 @@ def _get_deprecated_gen_repo(
 
 
 def _load_custom_generate(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
-    checks.check_keywords(kwargs, custom_generate=original)
+    if kwargs.get("roll_out_scorer") is not None:
+        raise checks.conflict("`custom_generate`")
     if kwargs.get("ada"):
         raise ValueError(
             "`ada` cannot reach the code of a `custom_generate` repository. "
@@ -115,7 +131,7 @@ def _load_custom_generate(original: Method, self: Any, *args: Any, **kwargs: Any
     return original(self, *args, **kwargs)
 
 
-WRAPPERS = {
+WRAPPERS: dict[str, Method] = {
     "_extract_generation_mode_kwargs": _extract_generation_mode_kwargs,
     "_prepare_generation_config": _prepare_generation_config,
     "_get_logits_processor": _get_logits_processor,

@@ -1,17 +1,19 @@
 """Scorers that read the generated text."""
 
 import math
+import os
 import re
-import unicodedata
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from transformers import AutoTokenizer
+import transformers
 
 from .._compat import takes
-from .scorer import GeneratorInfo, Rollouts, RolloutScorer, as_scores, check_settings
+from .contract import Rollouts, RolloutScorer, as_scores, check_settings
+from .generator import GeneratorInfo
 
 
 class TextReader(RolloutScorer):
@@ -20,13 +22,32 @@ class TextReader(RolloutScorer):
     def __init__(self, tokenizer: Any, weight: float, max_score: float):
         self.weight, self.max_score = weight, max_score
         check_settings(self)
-        self.model_tokenizer = AutoTokenizer.from_pretrained(tokenizer) if isinstance(tokenizer, str) else tokenizer
+        by_name = isinstance(tokenizer, str | os.PathLike)
+        self.model_tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer) if by_name else tokenizer
         if tokenizer is not None and not hasattr(self.model_tokenizer, "decode"):
             raise TypeError(f"The generator's tokenizer has to be a tokenizer or its name, but is {tokenizer!r}.")
 
     def check(self, generator: GeneratorInfo, num_prompts: int | None) -> None:
         if self.model_tokenizer is None:
             _ = generator.tokenizer  # raises if there is none
+
+    def generator_tokenizer(self, rollouts: Rollouts) -> Any:
+        if self.model_tokenizer is None and rollouts.generator is not None:
+            return rollouts.generator.tokenizer
+        return self.model_tokenizer
+
+
+def special_tokens_pattern(tokenizer: Any) -> re.Pattern[str]:
+    """Matches the text of any of the tokenizer's special tokens."""
+    added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    longest_first = sorted({*added, *tokenizer.all_special_tokens}, key=lambda token: (-len(token), token))
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def check_flags(**flags: Any) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool | np.bool_):
+            raise TypeError(f"`{name}` has to be True or False, but is {flag!r}.")
 
 
 def check_one_per_prompt(name: str, items: Sequence[Any] | None, num_prompts: int | None) -> None:
@@ -37,56 +58,31 @@ def check_one_per_prompt(name: str, items: Sequence[Any] | None, num_prompts: in
 class TextScorer(TextReader):
     """Scores with `fn(prompts, continuations)`, which takes two lists of strings and returns one number for each.
 
-    If `fn` has a parameter called `prompt_index`, it also gets each row's prompt number, as a list.
+    If `fn` has a parameter called `prompt_index` or `finished`, it also gets that field of `Rollouts`, as a list.
+    `skip_special_tokens=False` keeps tags such as `<think>` in the strings.
     """
 
     def __init__(
-        self, fn: Callable[..., Any], tokenizer: Any = None, weight: float = 1.0, max_score: float = math.inf
+        self,
+        fn: Callable[..., Any],
+        tokenizer: Any = None,
+        weight: float = 1.0,
+        max_score: float = math.inf,
+        *,
+        skip_special_tokens: bool = True,
     ):
         if not callable(fn):
             raise TypeError(f"`fn` has to be a function of (prompts, continuations), but is {fn!r}.")
         super().__init__(tokenizer, weight, max_score)
-        self.fn = fn
+        check_flags(skip_special_tokens=skip_special_tokens)
+        self.fn, self.skip_special_tokens = fn, skip_special_tokens
 
     def score(self, rollouts: Rollouts) -> torch.Tensor:
-        extra = {"prompt_index": rollouts.prompt_index.tolist()} if takes(self.fn, "prompt_index") else {}
-        scores = self.fn(*rollouts.texts(self.model_tokenizer), **extra)
+        extra = {
+            name: getattr(rollouts, name).tolist() for name in ("prompt_index", "finished") if takes(self.fn, name)
+        }
+        scores = self.fn(*rollouts.texts(self.model_tokenizer, self.skip_special_tokens), **extra)
         return as_scores(scores, f"TextScorer's `fn` ({getattr(self.fn, '__name__', self.fn)})")
-
-
-class KeywordRolloutScorer(TextReader):
-    """Scores the share of `keywords` that the continuation holds as whole words, in any letter case.
-
-    `keywords` is one list of strings, or one list for each prompt. It is a preference, not a guarantee.
-    """
-
-    def __init__(self, keywords: Sequence[str] | Sequence[Sequence[str]], tokenizer: Any = None, weight: float = 10.0):
-        super().__init__(tokenizer, weight, max_score=1.0)
-        self._per_prompt = isinstance(keywords, list | tuple) and not any(isinstance(k, str) for k in keywords)
-        lists: Any = keywords if self._per_prompt and keywords else [keywords]
-        for words in lists:
-            if not (
-                isinstance(words, list | tuple) and words and all(isinstance(w, str) and w.strip() for w in words)
-            ):
-                raise ValueError(f"`keywords` has to be a list of words, or one for each prompt, but has {words!r}.")
-        self._patterns = [[_whole_word(word.strip()) for word in words] for words in lists]
-
-    def check(self, generator: GeneratorInfo, num_prompts: int | None) -> None:
-        super().check(generator, num_prompts)
-        check_one_per_prompt("keywords", self._patterns if self._per_prompt else None, num_prompts)
-
-    def score(self, rollouts: Rollouts) -> torch.Tensor:
-        shares = []
-        for index, text in zip(rollouts.prompt_index.tolist(), rollouts.texts(self.model_tokenizer)[1]):
-            patterns = self._patterns[index if self._per_prompt else 0]
-            shares.append(sum(bool(pattern.search(text)) for pattern in patterns) / len(patterns))
-        return torch.tensor(shares, dtype=torch.float64)
-
-
-def _whole_word(word: str) -> re.Pattern[str]:
-    # Chinese and Japanese put no spaces between words, so a wide character needs no boundary.
-    starts, ends = (unicodedata.east_asian_width(edge) != "W" for edge in (word[0], word[-1]))
-    return re.compile(r"(?<!\w)" * starts + re.escape(word) + r"(?!\w)" * ends, re.IGNORECASE)
 
 
 class BaseRolloutScorer(TextReader):

@@ -4,42 +4,13 @@ import math
 import os.path
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from numbers import Real
+from itertools import chain
+from numbers import Integral, Real
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
 
-
-@lru_cache(maxsize=4)
-def _stored_tokenizer(checkpoint: str) -> Any:
-    tokenizer = AutoTokenizer.from_pretrained(checkpoint)
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what some releases build from a config alone
-        raise OSError(f"{checkpoint} has no tokenizer files")
-    return tokenizer
-
-
-class GeneratorInfo:
-    """What a scorer may know about the model that generates: `device`, `is_encoder_decoder` and `tokenizer`."""
-
-    def __init__(self, model: Any, tokenizer: Any = None):
-        self.device: torch.device = model.device
-        self.is_encoder_decoder: bool = model.config.is_encoder_decoder
-        self._checkpoint = model.name_or_path
-        if tokenizer is not None:
-            self.tokenizer = tokenizer
-
-    @cached_property
-    def tokenizer(self) -> Any:
-        """The call's `tokenizer=`, or else the one stored with the generator's checkpoint."""
-        message = "The scorer needs the generator's tokenizer and none is stored with it. Pass `tokenizer=`."
-        if not self._checkpoint:
-            raise ValueError(message)
-        try:
-            return _stored_tokenizer(self._checkpoint)
-        except (ImportError, OSError, TypeError, ValueError) as error:
-            raise ValueError(message) from error
+from .generator import GeneratorInfo
 
 
 @dataclass(frozen=True)
@@ -72,21 +43,27 @@ class Rollouts:
     prompt_mask: torch.Tensor | None
     generator: GeneratorInfo | None = None
 
-    def texts(self, tokenizer: Any = None) -> tuple[list[str], list[str]]:
-        """Each row's prompt and continuation without special tokens. Joined, the two are the decoded whole."""
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return self.generator is not None and self.generator.is_encoder_decoder
+
+    def texts(self, tokenizer: Any = None, skip_special_tokens: bool = True) -> tuple[list[str], list[str]]:
+        """Each row's prompt and continuation. Joined, the two are the decoded whole."""
+        indices = self.prompt_index.tolist()
+        prompt_ids = {index: self.prompt(index) for index in set(indices)}
+        rows = [row[:length] for row, length in zip(self.continuation_ids.tolist(), self.lengths.tolist())]
         if tokenizer is None:
             if self.generator is None:
                 raise ValueError("These rollouts have no `generator`. Pass `tokenizer`.")
             tokenizer = self.generator.tokenizer
+            self.generator.check_known(max(chain([0], *prompt_ids.values(), *rows)))
 
         def decode(ids: list[int]) -> str:
-            return str(tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+            options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
+            return str(tokenizer.decode(ids, **options))
 
-        indices = self.prompt_index.tolist()
-        prompt_ids = {index: self._prompt(index) for index in set(indices)}
         prompt_texts = {index: decode(ids) for index, ids in prompt_ids.items()}
-        rows = [row[:length] for row, length in zip(self.continuation_ids.tolist(), self.lengths.tolist())]
-        if self.generator is not None and self.generator.is_encoder_decoder:
+        if self.is_encoder_decoder:
             return [prompt_texts[index] for index in indices], [decode(row) for row in rows]
 
         # Decoded alone, a continuation could lose its leading space or the end of a character that the prompt began.
@@ -97,7 +74,8 @@ class Rollouts:
             continuations.append(whole[len(prompts[-1]) :])
         return prompts, continuations
 
-    def _prompt(self, index: int) -> list[int]:
+    def prompt(self, index: int) -> list[int]:
+        """The token ids of one prompt, without its padding."""
         if self.prompt_ids is None:
             return []
         ids = self.prompt_ids[index]
@@ -144,6 +122,11 @@ class _Sum(RolloutScorer):
         return torch.stack(weighted).sum(0).clamp(max=self.max_score)  # a part's dtype may round its bound up
 
 
+def check_integer(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+        raise ValueError(f"`{name}` has to be an integer of at least {least}, but is {value!r}.")
+
+
 def check_settings(scorer: RolloutScorer) -> None:
     """Raise unless the scorer's `weight` and `max_score` are usable."""
     for name, floor, wanted in ("weight", 0, "a positive number"), ("max_score", -math.inf, "a number"):
@@ -155,7 +138,8 @@ def check_settings(scorer: RolloutScorer) -> None:
 def as_scores(result: Any, source: str) -> torch.Tensor:
     """What `source` returned, as floats on the CPU."""
     try:
-        scores = torch.as_tensor(result, dtype=None if hasattr(result, "dtype") else torch.float64).detach().cpu()
+        dtype = None if hasattr(result, "dtype") else torch.float64
+        scores = torch.as_tensor(result, dtype=dtype, device="cpu").detach()
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"{source} has to return one number for each row, but returned {result!r}.") from error
     return scores if scores.is_floating_point() else scores.double()

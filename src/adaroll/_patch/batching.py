@@ -1,15 +1,15 @@
 """Wrappers of continuous batching, which takes its config as it is and does not go through `generate`."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 from ..rollout import checks
 from .sampling import LIBRARY_DEFAULTS, ada_is_on
+from .switch import Method
 
 
 def _generate_batch(
-    original: Callable[..., Any], self: Any, inputs: Any, generation_config: Any = None, *args: Any, **kwargs: Any
+    original: Method, self: Any, inputs: Any, generation_config: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     """Continuous batching ignores keywords that it does not know, so ours go into its config."""
     if kwargs.get("roll_out_scorer") is not None:
@@ -23,7 +23,7 @@ def _generate_batch(
 
 
 def _init_continuous_batching(
-    original: Callable[..., Any], self: Any, generation_config: Any = None, *args: Any, **kwargs: Any
+    original: Method, self: Any, generation_config: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     if ada_is_on(generation_config or self.generation_config):
         generation_config = _with_ada(self, generation_config, {})
@@ -44,5 +44,7 @@ def _with_ada(model: Any, passed: Any, kwargs: dict[str, Any]) -> Any:
     return config
 
 
-WRAPPERS = {"generate_batch": _generate_batch, "init_continuous_batching": _init_continuous_batching}
-ADDITIONS: dict[str, Any] = {}
+WRAPPERS: dict[str, Method] = {
+    "generate_batch": _generate_batch,
+    "init_continuous_batching": _init_continuous_batching,
+}

@@ -1,12 +1,12 @@
 """Our fields on `GenerationConfig`."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 from ..adaptive import AdaptiveLogitsWarper
-from ..rollout.checks import DEFAULTS, search_sizes
+from ..rollout.checks import DEFAULTS, check_spelling, search_sizes
 from .sampling import LIBRARY_DEFAULTS, ada_is_on, choice
+from .switch import Method
 
 FIELDS = ("ada", *DEFAULTS)
 
@@ -14,7 +14,8 @@ FIELDS = ("ada", *DEFAULTS)
 _PRIVATE = ("_chosen", "_rollout_call")
 
 
-def _init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+def _init(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
+    check_spelling(kwargs)
     # Unset fields stay on the class, so that a config which outlives the patch holds no trace of it.
     fields = {name: value for name in (*FIELDS, "roll_out_scorer") if (value := kwargs.pop(name, None)) is not None}
     vars(self).update(fields)
@@ -23,19 +24,28 @@ def _init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -
     original(self, *args, **kwargs, **fields)
 
 
-def _validate(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def _validate(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
     if getattr(self, "roll_out_scorer", None) is not None:
         raise ValueError("`roll_out_scorer` cannot be part of a GenerationConfig. Pass it to `generate()` directly.")
     search_sizes(self)
     if getattr(self, "ada", None) is not None:
         AdaptiveLogitsWarper(self.ada)
-    if ada_is_on(self) and choice(self, "do_sample") is None:  # it will sample, so sampling options are in order
-        self = copy.copy(self)
-        self.do_sample = True
-    return original(self, *args, **kwargs)
+    return original(_sampling_spelled_out(self), *args, **kwargs)
 
 
-def _to_dict(original: Callable[..., dict[str, Any]], self: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+def _to_json_file(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(_sampling_spelled_out(self), *args, **kwargs)
+
+
+def _sampling_spelled_out(config: Any) -> Any:
+    """The config as transformers without the patch has to see it: with the `do_sample=True` that `ada` implies."""
+    if ada_is_on(config) and choice(config, "do_sample") is None:
+        config = copy.copy(config)
+        config.do_sample = True
+    return config
+
+
+def _to_dict(original: Method, self: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
     output = original(self, *args, **kwargs)
     for name in _PRIVATE:
         output.pop(name, None)
@@ -47,5 +57,10 @@ def _to_dict(original: Callable[..., dict[str, Any]], self: Any, *args: Any, **k
     return output
 
 
-WRAPPERS = {"__init__": _init, "validate": _validate, "to_dict": _to_dict}
+WRAPPERS: dict[str, Method] = {
+    "__init__": _init,
+    "validate": _validate,
+    "to_dict": _to_dict,
+    "to_json_file": _to_json_file,
+}
 ADDITIONS = dict.fromkeys(FIELDS)

@@ -1,0 +1,1 @@
+"""The contract between the search and a scorer, and the built-in scorers."""

@@ -1,0 +1,209 @@
+"""Scorers backed by a sequence-classification model."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch.nn.functional import logsigmoid
+
+from .chat import Conversation, conversation_of
+from .contract import Rollouts
+from .generator import GeneratorInfo
+from .text import TextReader, check_flags, check_one_per_prompt
+from .text_model import TextModel
+
+
+class _ModelScorer(TextReader):
+    """Gives a `TextModel` each row in one `form`: "continuation", "joined", "pair" or "chat"."""
+
+    def __init__(self, model_tokenizer: Any, messages: Any, pair: bool | None, weight: float, max_score: float):
+        super().__init__(model_tokenizer, weight, max_score)
+        check_flags(pair=False if pair is None else pair)
+        if messages is not None and not all(isinstance(conversation, list | tuple) for conversation in messages):
+            raise TypeError("`messages` has to hold one conversation, a list of messages, for each prompt.")
+        self.messages = messages
+
+    def check(self, generator: GeneratorInfo, num_prompts: int | None) -> None:
+        super().check(generator, num_prompts)
+        check_one_per_prompt("messages", self.messages, num_prompts)
+
+    def _logits(self, model: TextModel, form: str, rollouts: Rollouts) -> torch.Tensor:
+        if form != "continuation" and self.messages is None and rollouts.prompt_ids is None:
+            raise ValueError("The scorer reads the prompt, and the call has no `input_ids`. Pass them or `messages=`.")
+        prompts, continuations = rollouts.texts(self.model_tokenizer)
+        if form == "continuation":
+            rows = model.encoder.texts(continuations)
+        elif form == "joined":
+            gap = " " if rollouts.is_encoder_decoder else ""
+            rows = model.encoder.texts([prompt + gap + text for prompt, text in zip(prompts, continuations)])
+        elif form == "pair":
+            rows = model.encoder.texts([_last_question(chat) for chat in self._conversations(rollouts)], continuations)
+        else:
+            answers = [{"role": "assistant", "content": text} for text in continuations]
+            chats = [[*chat, answer] for chat, answer in zip(self._conversations(rollouts), answers)]
+            rows = [model.encoder.conversation(chat) for chat in chats]
+        return model.logits(rows, rollouts.generator.device if rollouts.generator else None).double()
+
+    def _conversations(self, rollouts: Rollouts) -> list[Conversation]:
+        """The messages that each row answers."""
+        indices, by_prompt = rollouts.prompt_index.tolist(), self.messages
+        if by_prompt is None:
+            tokenizer = self.generator_tokenizer(rollouts)
+            by_prompt = {index: conversation_of(rollouts.prompt(index), tokenizer) for index in set(indices)}
+        return [by_prompt[index] for index in indices]
+
+
+def _last_question(conversation: Conversation) -> str:
+    questions = [message["content"] for message in conversation if message["role"] == "user"]
+    if not questions:
+        raise ValueError("A pair starts with the last user message, and one of `messages` has none.")
+    last = questions[-1]
+    return last if isinstance(last, str) else "".join(part.get("text", "") for part in last)
+
+
+def _label_index(config: Any, label: Any) -> int:
+    names = [str(config.id2label[index]) for index in range(config.num_labels)]
+    if isinstance(label, str):
+        alike = [name for name in names if name.casefold() == label.casefold()]
+        name = alike[0] if len(alike) == 1 else label
+        label = names.index(name) if name in names else label
+    if isinstance(label, bool) or not isinstance(label, Integral) or not 0 <= int(label) < len(names):
+        raise ValueError(f"`label` has to be one of {names} or its index, but is {label!r}.")
+    return int(label)
+
+
+class Classifier(TextModel):
+    """A `TextModel` that asks about one label."""
+
+    def __init__(self, label: int | str | None, *args: Any):
+        super().__init__(*args)
+        config = self.model.config
+        if config.problem_type == "regression":
+            raise ValueError("This is a regression model, which gives no probabilities. Use RewardRolloutScorer.")
+        self.label = _label_index(config, config.num_labels - 1 if label is None and config.num_labels <= 2 else label)
+        self.independent = config.problem_type == "multi_label_classification" or config.num_labels == 1
+
+    def log_odds(self, logits: torch.Tensor) -> torch.Tensor:
+        """ln(P / (1 - P)) of the label, from which both ln P and ln(1 - P) follow without rounding to 0."""
+        if self.independent:
+            return logits[:, self.label]
+        others = logits.clone()
+        others[:, self.label] = -math.inf
+        return logits[:, self.label] - others.logsumexp(1)
+
+    def get_scores(self, texts: Sequence[str]) -> list[float]:
+        """P(label) for each text."""
+        rows = self.encoder.texts([texts] if isinstance(texts, str) else texts)
+        return self.log_odds(self.logits(rows).double()).sigmoid().tolist()
+
+
+class ClassifierRolloutScorer(_ModelScorer):
+    """Scores ln P(label) of the continuation under a text classifier.
+
+    Args:
+        clf_name: The classifier, by name or loaded.
+        model_tokenizer_name: The generator's tokenizer, by name or loaded. By default the call's or the checkpoint's.
+        label: A name or an index. A classifier with one or two labels defaults to its last.
+        sharp: Score 0 where the probability is above one half, and veto the rest.
+        avoid: Use 1 - P(label).
+        include_prompt: Classify the prompt and the continuation as one text.
+        pair: Classify the last user message and the continuation as a pair, as an entailment model does.
+        messages: For `pair`, one conversation for each prompt. By default they are read from the prompts.
+        weight: Nats of log-probability that one unit of score is worth.
+        tokenizer: The classifier's tokenizer, if it is not stored with it.
+        device, dtype: Where and how the classifier runs. One loaded by name follows the generator, in float32 on a
+            CPU and in its checkpoint's dtype elsewhere.
+        batch_size: The most texts in one pass of the classifier.
+        options: Go to `from_pretrained`.
+    """
+
+    def __init__(
+        self,
+        clf_name: Any,
+        model_tokenizer_name: Any = None,
+        label: int | str | None = None,
+        sharp: bool = False,
+        *,
+        avoid: bool = False,
+        include_prompt: bool = False,
+        pair: bool | None = None,
+        messages: Sequence[Sequence[dict[str, Any]]] | None = None,
+        weight: float = 4.0,
+        tokenizer: Any = None,
+        device: Any = None,
+        dtype: Any = None,
+        batch_size: int = 32,
+        **options: Any,
+    ):
+        check_flags(sharp=sharp, avoid=avoid, include_prompt=include_prompt)
+        super().__init__(model_tokenizer_name, messages, pair, weight, max_score=0.0)
+        if messages is not None and not pair:
+            raise ValueError("A classifier reads `messages` only with `pair=True`.")
+        self.classifier = Classifier(label, clf_name, tokenizer, device, dtype, batch_size, options)
+        self.sharp, self.avoid, self.include_prompt, self.pair = sharp, avoid, include_prompt, pair
+
+    def score(self, rollouts: Rollouts) -> torch.Tensor:
+        form = "pair" if self.pair else "joined" if self.include_prompt else "continuation"
+        log_odds = self.classifier.log_odds(self._logits(self.classifier, form, rollouts))
+        if self.avoid:
+            log_odds = -log_odds
+        if self.sharp:
+            return log_odds.masked_fill(log_odds <= 0, -math.inf).clamp(max=0)
+        return logsigmoid(log_odds)
+
+
+class RewardRolloutScorer(_ModelScorer):
+    """Scores the prompt and continuation with one output of a reward model.
+
+    The model reads them in its chat template if its tokenizer has one, as a pair if its tokenizer encodes pairs, and
+    else as one text.
+
+    Args:
+        model: The reward model, by name or loaded.
+        model_tokenizer_name: The generator's tokenizer, by name or loaded. By default the call's or the checkpoint's.
+        messages: One conversation for each prompt. By default they are read from the prompts.
+        pair: `True` for a pair and `False` for one text, whatever the tokenizer has.
+        label: Which output, by name or index, if the model has several.
+        max_score: Scores are clamped to it. The lower it is, the more rollouts are skipped.
+        weight, tokenizer, device, dtype, batch_size, options: As for `ClassifierRolloutScorer`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        model_tokenizer_name: Any = None,
+        *,
+        messages: Sequence[Sequence[dict[str, Any]]] | None = None,
+        pair: bool | None = None,
+        label: int | str | None = None,
+        weight: float = 1.0,
+        max_score: float = math.inf,
+        tokenizer: Any = None,
+        device: Any = None,
+        dtype: Any = None,
+        batch_size: int = 32,
+        **options: Any,
+    ):
+        super().__init__(model_tokenizer_name, messages, pair, weight, max_score)
+        self.reward = TextModel(model, tokenizer, device, dtype, batch_size, options)
+        config = self.reward.model.config
+        if label is None and config.num_labels != 1:
+            raise ValueError(
+                f"A reward `model` has one logit, but this has {config.num_labels}. "
+                "Choose one with `label=`, or use ClassifierRolloutScorer."
+            )
+        self.label = _label_index(config, 0 if label is None else label)
+
+        if pair is not None:
+            self.form = "pair" if pair else "joined"
+        elif self.reward.tokenizer.chat_template:
+            self.form = "chat"
+        else:
+            self.form = "pair" if self.reward.encoder.encodes_pairs else "joined"
+        if messages is not None and self.form == "joined":
+            raise ValueError("`messages` needs a chat template or a pair, and the reward model reads one plain text.")
+
+    def score(self, rollouts: Rollouts) -> torch.Tensor:
+        return self._logits(self.reward, self.form, rollouts)[:, self.label].clamp(max=self.max_score)

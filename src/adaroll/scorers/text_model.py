@@ -1,0 +1,114 @@
+"""Runs a sequence-classification model on encoded texts."""
+
+import itertools
+import os
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from .._compat import takes
+from ..rollout.kernels import fast_products
+from .checkpoint import load_model, load_tokenizer, window_of
+from .contract import check_integer
+from .encoding import Encoded, Encoder
+
+_moving_lock = threading.Lock()
+
+
+class TextModel:
+    """A sequence-classification model and its `encoder`. `options` go to `from_pretrained`."""
+
+    def __init__(self, model: Any, tokenizer: Any, device: Any, dtype: Any, batch_size: int, options: dict[str, Any]):
+        check_integer("batch_size", batch_size, least=1)
+        by_name = isinstance(model, str | os.PathLike)
+        dtype = dtype or options.pop("torch_dtype", None)
+        if by_name:
+            model = load_model(model, {**options, "dtype": dtype or "auto"})
+        elif not isinstance(model, torch.nn.Module):
+            raise TypeError(f"The scorer's model has to be a name or a loaded model, but is {model!r}.")
+        elif options:
+            raise TypeError(f"{sorted(options)} would go to `from_pretrained`, but the model is already loaded.")
+        elif dtype is not None:
+            model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+        self.model: Any = model.eval() if device is None else model.eval().to(device)
+
+        is_ours = by_name and not {"device_map", "quantization_config"} & options.keys()
+        self.follows_generator = is_ours and device is None
+        # Half precision is slow on most CPUs. Such parameters are widened there, and keep their dtype elsewhere.
+        self.half_dtypes = {
+            name: parameter.dtype
+            for name, parameter in model.named_parameters()
+            if is_ours and dtype is None and parameter.dtype in (torch.bfloat16, torch.float16)
+        }
+        self.placed_on: torch.device | None = None
+
+        self.tokenizer = load_tokenizer(tokenizer, model, options)
+        self.encoder = Encoder(self.tokenizer, window_of(model, self.tokenizer))
+        self.pad = getattr(model.config.get_text_config(), "pad_token_id", None)
+        self.batch_size = 1 if self.pad is None else batch_size  # a decoder needs the pad id to take a batch
+        unwrapped = self.model.get_base_model() if hasattr(model, "peft_type") else model
+        self.forward_options = {"use_cache": False} if takes(unwrapped.forward, "use_cache") else {}
+
+    @torch.no_grad()
+    def logits(self, rows: Sequence[Encoded], generator_device: torch.device | None = None) -> torch.Tensor:
+        """Shape (len(rows), labels), on the CPU. Each distinct row runs once, beside rows of similar length."""
+        if not rows:
+            return torch.empty(0, self.model.config.num_labels, device="cpu")
+        follows = self.follows_generator and generator_device is not None and generator_device.type != "meta"
+        self._place(generator_device if follows else self.model.device)
+
+        distinct = sorted(dict.fromkeys(rows), key=_length)
+        groups = [distinct]
+        if _length(distinct[0]) < _length(distinct[-1]) and not self._ignores_padding:
+            groups = [list(group) for _, group in itertools.groupby(distinct, key=_length)]
+        logits: dict[Encoded, torch.Tensor] = {}
+        for group in groups:
+            for start in range(0, len(group), self.batch_size):
+                batch = group[start : start + self.batch_size]
+                logits.update(zip(batch, self._forward(batch)))
+        return torch.stack([logits[row] for row in rows])
+
+    def _place(self, device: Any) -> None:
+        with _moving_lock:
+            if device == self.placed_on:
+                return
+            # Parameter by parameter, because `Module.to` would also round buffers such as rotary frequencies.
+            for name, dtype in self.half_dtypes.items():
+                parameter = self.model.get_parameter(name)
+                parameter.data = parameter.data.to(torch.float32 if device.type == "cpu" else dtype)
+            if device != self.model.device:
+                self.model.to(device)
+            self.placed_on = device
+
+    @cached_property
+    def _ignores_padding(self) -> bool:
+        """Whether padding leaves the logits as they are. In MobileBERT, FNet and XLNet it does not."""
+        if self.pad is None:
+            return False
+        rows = self.encoder.texts(["Yes", "No, not", "A longer text, which the other two are padded to fit"])
+        alone, padded = torch.cat([self._forward([row]) for row in rows]), self._forward(rows)
+        rounding = max(3e-5, 4 * torch.finfo(self.model.dtype).eps)
+        return bool((alone - padded).abs().max() <= rounding * alone.abs().max())
+
+    def _forward(self, batch: list[Encoded]) -> torch.Tensor:
+        width = max(map(_length, batch))
+
+        def padded(rows: Sequence[tuple[int, ...]], fill: Any) -> torch.Tensor:
+            return torch.tensor([row + (fill,) * (width - len(row)) for row in rows], device=self.model.device)
+
+        ids, types = zip(*batch)
+        inputs = {"input_ids": padded(ids, self.pad), "attention_mask": padded([(1,) * len(row) for row in ids], 0)}
+        if any(map(any, types)):
+            inputs["token_type_ids"] = padded(types, 0)
+        with fast_products(self.model):
+            logits = self.model(**inputs, **self.forward_options).logits
+        if logits.ndim != 2:
+            raise ValueError(f"The scorer needs a sequence classifier, and {type(self.model).__name__} is none.")
+        return logits.float().cpu()
+
+
+def _length(row: Encoded) -> int:
+    return len(row[0])
