@@ -9,7 +9,6 @@ import torch
 from tqdm import tqdm
 
 import adaroll
-from adaroll.rollout.kernels import fast_products
 
 from . import common, metrics
 from .report import publish
@@ -77,19 +76,18 @@ def main():
             "coherence": metrics.bootstrap(np.mean, torch.cosine_similarity(meanings, embed(texts)).numpy()),
         }
 
-    with fast_products(model):  # nothing here is timed
-        if has_references:
-            features = metrics.Embedder(args.mauve_model, last_token=True)
-            references = [
-                tokenizer.decode(tokenizer(r["reference"], add_special_tokens=False).input_ids[: args.new_tokens])
-                for r in records
-            ]
-            real = features(references)
-            results.add(judged("real text", references))
-        for name, options in tqdm(ARMS.items()):
-            texts, sizes = continue_prompts(model, tokenizer, prompts, options, args)
-            row = judged(name, texts) | {"set_size": sizes and metrics.bootstrap(np.mean, sizes)}
-            results.add(row | {"mauve": metrics.mauve(real, features(texts)) if has_references else None})
+    if has_references:
+        features = metrics.Embedder(args.mauve_model, last_token=True)
+        references = [
+            tokenizer.decode(tokenizer(r["reference"], add_special_tokens=False).input_ids[: args.new_tokens])
+            for r in records
+        ]
+        real = features(references)
+        results.add(judged("real text", references))
+    for name, options in tqdm(ARMS.items()):
+        texts, sizes = continue_prompts(model, tokenizer, prompts, options, args)
+        row = judged(name, texts) | {"set_size": sizes and metrics.bootstrap(np.mean, sizes)}
+        results.add(row | {"mauve": metrics.mauve(real, features(texts)) if has_references else None})
     publish(results)
 
 

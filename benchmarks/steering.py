@@ -12,7 +12,6 @@ from tqdm import tqdm
 from transformers import pipeline
 
 import adaroll
-from adaroll.rollout.kernels import fast_products
 
 from . import common, metrics
 from .baselines import best_of_n
@@ -92,11 +91,10 @@ def run_task(task, args):
 
     def write(case, n=None, **options):
         inputs, start = common.encode(model, tokenizer, [case.prompt]), common.clock()
-        with fast_products(model):  # every method gets the kernels that the search uses
-            if n:
-                sequences = best_of_n(model, tokenizer, inputs, case.scorer, n, max_new_tokens=new_tokens)
-            else:
-                sequences = model.generate(**inputs, do_sample=False, max_new_tokens=new_tokens, **options)
+        if n:
+            sequences = best_of_n(model, tokenizer, inputs, case.scorer, n, max_new_tokens=new_tokens)
+        else:
+            sequences = model.generate(**inputs, do_sample=False, max_new_tokens=new_tokens, **options)
         seconds = common.clock() - start
         return tokenizer.decode(common.generated(model, inputs, sequences)[0][0], skip_special_tokens=True), seconds
 
@@ -105,9 +103,8 @@ def run_task(task, args):
         texts, seconds = zip(*map(method, tqdm(cases, desc=f"{task}, {arm}")))
         if args.show:
             print(*(f"{case.context}|{text!r}" for case, text in zip(cases, texts)), sep="\n")
-        with fast_products(model):
-            failures = [not case.succeeds(text) for case, text in zip(cases, texts)]
-            surprises = [metrics.surprise(*load(reader), case.context, text) for case, text in zip(cases, texts)]
+        failures = [not case.succeeds(text) for case, text in zip(cases, texts)]
+        surprises = [metrics.surprise(*load(reader), case.context, text) for case, text in zip(cases, texts)]
         return {
             "task": task,
             "arm": arm,

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import itertools
 import re
@@ -13,8 +14,8 @@ import transformers as hf
 from tqdm import tqdm
 
 import adaroll
-from adaroll.rollout import lookahead
-from adaroll.rollout.kernels import fast_products
+from adaroll.search import devices
+from adaroll.search.runners import choose
 
 from . import common
 from .baselines import Counted
@@ -24,11 +25,12 @@ from .warper import real_logits
 
 load = functools.cache(common.load)
 BEAMS = {"num_beams": 5}
+MEDIAN = "median prompt"  # a row with this in its name counts the call whose ratio is the median, not all its calls
 
 
-def calls(name, prompts, new_tokens=20, batch_size=1, inside=contextlib.nullcontext, **options):
+def calls(name, prompts, new_tokens=20, batch_size=1, inside=contextlib.nullcontext, dtype=None, **options):
     """One function for each batch of prompts, which generates exactly `new_tokens`."""
-    model, tokenizer = load(name)
+    model, tokenizer = load(name, dtype) if dtype else load(name)
 
     def call(batch):
         with inside():
@@ -58,25 +60,35 @@ def workloads(prompts):
         return calls(name, texts, **options, **shared), calls(name, texts, **BEAMS, **shared)
 
     for name in DISTILGPT2, SMOL:
-        short, same_kernels = name.split("/")[1], functools.partial(fast_products, load(name)[0])
-        yield f"Sentiment, {short} / beam search", 4, *against_beams(name, few, steer)
-        yield (
-            f"Sentiment, {short} / beam search on oneDNN",
-            None,
-            *against_beams(name, few, steer, inside=same_kernels),
-        )
+        short = name.split("/")[1]
+        yield f"Sentiment, {short} / beam search, {MEDIAN}", 4, *against_beams(name, prompts[:16], steer)
         yield f"Sentiment, {short}, 900-token prompt / beam search", 2, *against_beams(name, long, steer)
     yield (
         "Peak memory, no max_score, 900-token prompt / beam search",
         1.25,
         *against_beams(DISTILGPT2, long[:1], unbounded),
     )
-    forking = functools.partial(mock.patch.object, lookahead, "can_share", lambda *args: False)
+    forking = functools.partial(mock.patch.object, choose, "can_share", lambda *args: False)
     yield (
         "No max_score / the same on forked caches",
         None,
         calls(DISTILGPT2, few[:1], **unbounded),
         calls(DISTILGPT2, few[:1], inside=forking, **unbounded),
+    )
+
+    no_spare_rows = functools.partial(mock.patch.object, devices, "CPU", dataclasses.replace(devices.CPU, free_rows=1))
+    yield (
+        "Running rollouts ahead / not",
+        None,
+        calls(DISTILGPT2, few[:4], **steer),
+        calls(DISTILGPT2, few[:4], inside=no_spare_rows, **steer),
+    )
+    in_bfloat16 = adaroll.ClassifierRolloutScorer(SENTIMENT, label="POSITIVE", dtype="bfloat16")
+    yield (
+        "Sentiment in bfloat16 / float32",
+        None,
+        calls(DISTILGPT2, few[:4], dtype="bfloat16", **steer | {"roll_out_scorer": in_bfloat16}),
+        calls(DISTILGPT2, few[:4], **steer),
     )
 
     no_e = adaroll.TextScorer(lambda _, texts: [-text.count("e") / (1 + len(text)) for text in texts], max_score=0)
@@ -153,21 +165,24 @@ def workloads(prompts):
     )
 
 
-def measure(pair, memory):
-    """The total seconds, of both lists of calls, taking turns, or the MiB of the generator and the calls' peak."""
-    totals = [0.0, 0.0]
+def measure(pair, memory, median):
+    """The seconds of both lists of calls, which take turns, or the MiB of the generator and the calls' peak."""
+    samples = [[] for _ in pair]
     for turn in itertools.zip_longest(*pair):
-        for side, call in enumerate(turn):
+        for side, call in zip(samples, turn):
             if call and memory:
                 common.reset_peak_memory()
                 others = common.peak_memory() - load(DISTILGPT2)[0].get_memory_footprint() / 2**20
                 call()
-                totals[side] = max(totals[side], common.peak_memory() - others)
+                side.append(common.peak_memory() - others)
             elif call:
                 start = common.clock()
                 call()
-                totals[side] += common.clock() - start
-    return totals
+                side.append(common.clock() - start)
+    if median:
+        turns = sorted(zip(*samples), key=lambda turn: turn[0] / turn[1])
+        return turns[len(turns) // 2]
+    return [max(side) if memory else sum(side) for side in samples]
 
 
 def main():
@@ -184,7 +199,7 @@ def main():
             torch.manual_seed(0)
             memory = name.startswith("Peak memory")
             brief = name.startswith(("Warper", "generate", "Patch"))  # cheap to repeat, and close to their limits
-            samples = [measure(pair, memory) for _ in range(args.repeats * (3 if brief else 1))]
+            samples = [measure(pair, memory, MEDIAN in name) for _ in range(args.repeats * (3 if brief else 1))]
             ours, baseline = zip(*samples)
             results.add(
                 {"name": name, "limit": limit, "unit": "MiB" if memory else "s", "ours": ours, "baseline": baseline}

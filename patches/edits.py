@@ -2,7 +2,7 @@
 
 import re
 
-from .sources import PACKAGE, ROOT, SEARCH, TEMPLATES, definitions, read, replaced
+from .sources import PACKAGE, ROOT, TEMPLATES, definitions, read, replaced, search_modules
 
 LIBRARY = "src/transformers/"
 INIT, GENERATION = LIBRARY + "__init__.py", LIBRARY + "generation/"
@@ -124,24 +124,25 @@ def add_rollouts(tree):
 
     This code is model-written.
     """
-    modules = {name.split("/")[1]: read(PACKAGE / f"{name}.py").replace("..scorers.", ".") for name in SEARCH}
+    modules = search_modules()
     modules["generator"] = replaced(
         modules["generator"], "import transformers\n", "from transformers import AutoTokenizer\n"
     )
     modules["generator"] = replaced(modules["generator"], "transformers.AutoTokenizer", "AutoTokenizer")
-    modules["checks"] = replaced(modules["checks"], ", or wrap a function in TextScorer", "")
+    modules["settings"] = replaced(modules["settings"], ", or wrap a function in TextScorer", "")
     used = [
         text
         for name, text in definitions(read(PACKAGE / "_compat.py")).items()
         if f"_compat.{name}" in "".join(modules.values())
     ]
     modules["_compat"] = "\n\n".join(['"""Calls into `generate` and the models."""', _compat_imports(), *used])
-    modules["__init__"] = read(PACKAGE / "rollout/__init__.py") + "\nfrom .contract import Rollouts, RolloutScorer\n"
+    modules["__init__"] = (
+        '"""Beam search steered by scored rollouts."""\n' + "\nfrom .contract import Rollouts, RolloutScorer\n"
+    )
     modules["__init__"] += '\n__all__ = ["RolloutScorer", "Rollouts"]\n'
     for name, text in modules.items():
-        text = re.sub(
-            r"^from transformers\.?", "from ...", text.replace("from .. import", "from . import"), flags=re.M
-        )
+        text = re.sub(r"^from \.[\w.]*?(\w*) import", r"from .\1 import", text, flags=re.M)  # all go into one folder
+        text = re.sub(r"^from transformers\.?", "from ...", text, flags=re.M)
         tree.create(
             f"{GENERATION}rollout/{name}.py",
             text.replace("from ...generation.", "from ..").replace("from ...generation ", "from .. "),
@@ -187,11 +188,12 @@ def add_rollouts(tree):
         UTILS,
         '        trust_remote_code = kwargs.pop("trust_remote_code", None)\n',
         """\
-        from .rollout.checks import check_call, check_keywords  # imported here because it needs this module
-        from .rollout.search import rollout_search
+        from .rollout.generate import rollout_search  # imported here because it needs this module
+        from .rollout.sampling import search_samples
+        from .rollout.settings import check_call, check_keywords
 
         check_keywords(kwargs, custom_generate)
-        asks_to_sample = bool(kwargs.get("do_sample", getattr(generation_config, "do_sample", None)))
+        asks_to_sample = search_samples(generation_config, kwargs)
 """,
     )
     tree.insert(

@@ -3,23 +3,26 @@
 import argparse
 import ast
 import re
+import textwrap
 from pathlib import Path
 
 from adaroll._compat import SUPPORTED
 
-from .sources import PACKAGE, SCORERS, SEARCH, TEMPLATES, read, tidy
+from .sources import PACKAGE, SCORERS, TEMPLATES, read, search_modules, tidy
 
 
 def build(folder):
     """The modules become one file, which every release can load from a folder or from the Hub."""
-    modules = [PACKAGE / f"{name}.py" for name in (*SEARCH, *SCORERS)]
+    scorers = [read(PACKAGE / f"{name}.py") for name in SCORERS]
+    sources = read(PACKAGE / "_compat.py"), *search_modules().values(), *scorers, read(TEMPLATES / "generate.py")
     imports, bodies = set(), []
-    for path in PACKAGE / "_compat.py", *modules, TEMPLATES / "generate.py":
-        source = read(path)
+    for source in sources:
         nodes = [node for node in ast.parse(source).body if isinstance(node, ast.Import | ast.ImportFrom)]
         imports |= {line for line in map(ast.unparse, nodes) if not line.startswith(("from .", "from adaroll"))}
         body = "\n".join(source.split("\n")[nodes[-1].end_lineno :])
-        bodies.append(f"# {ast.get_docstring(ast.parse(source))}\n" + re.sub(r"\b_compat\.", "", body))
+        bodies.append(
+            textwrap.indent(ast.get_docstring(ast.parse(source)), "# ") + "\n" + re.sub(r"\b_compat\.", "", body)
+        )
 
     code = folder / "custom_generate"
     code.mkdir(parents=True, exist_ok=True)

@@ -8,11 +8,14 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 PACKAGE, TEMPLATES = ROOT / "src/adaroll", ROOT / "patches/templates"
 
-# The modules of the search, each after those that it imports.
-SEARCH = ["scorers/generator", "scorers/contract"] + [
-    f"rollout/{name}"
-    for name in "kernels rows node constraints forked shared lookahead beams judge output checks search".split()
-]
+# The modules of the search and of the built-in scorers, each after those that it imports.
+SEARCH = (
+    "scorers/generator scorers/contract search/tree search/devices search/sampling search/rules search/runners/rows "
+    "search/runners/positions search/runners/protocol search/runners/slots search/runners/shared "
+    "search/runners/forked search/runners/choose search/settings search/recent "
+    "search/extend search/judge search/output "
+    "search/strategies/ranking search/strategies/greedy_rollouts search/generate"
+).split()
 SCORERS = [f"scorers/{name}" for name in "text keywords chat encoding checkpoint text_model models".split()]
 
 
@@ -24,6 +27,14 @@ def definitions(source):
     """The text of each top-level function and class, by name."""
     nodes = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
     return {node.name: ast.get_source_segment(source, node) for node in nodes}
+
+
+def search_modules():
+    """The source of each module of the search, by its own name. Contrastive search is left out."""
+    modules = {Path(name).name: read(PACKAGE / f"{name}.py") for name in SEARCH}
+    for module, name in ("generate", "contrastive_search"), ("settings", "check_contrastive"):
+        modules[module] = replaced(modules[module], definitions(modules[module])[name], "")
+    return modules
 
 
 def replaced(text, old, new):

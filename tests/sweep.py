@@ -11,8 +11,6 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-import adaroll
-
 from . import oracles, tiny
 
 PROMPTS = tiny.random_prompts(9, 3, 6)
@@ -24,22 +22,46 @@ MORE_SIZES = {
     "attn_layer_offset": 1, "full_attention_interval": 2, "num_kv_shared_layers": 0, "emb_dim": 32,
     "embedding_size": 32, "attention_hidden_size": 32, "d_inner": 64, "mask_token_id": 3,
 }  # fmt: skip
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+BY_TYPE = {
+    "bamba": {"attn_layer_indices": [1]},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 32, "moe_num_experts": 4, "moe_top_k": 2},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 4},
+    "kimi_linear": {**_HYBRID, "num_key_value_heads": 4, "num_experts_per_token": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID,
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_heads": 2, "num_blocks": 2},
+    "xmod": {"default_language": "en_XX"},
+    "zamba2": {
+        "num_hidden_layers": 3,
+        "layers_block_type": ["mamba", "hybrid", "hybrid"],
+        "num_key_value_heads": 4,
+        "n_mamba_heads": 8,
+        "attention_hidden_size": 64,
+    },
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def shrunk(config):
     """Overrides that make a config tiny, with its text, vision and other parts."""
     defaults = config.to_dict()
     sizes = {name: size for name, size in MORE_SIZES.items() if defaults.get(name) is not None}
+    sizes |= tiny.sizes_for(config) | BY_TYPE.get(config.model_type, {})
     for name in config.sub_configs:
-        if (part := getattr(config, name, None)) is not None:
-            sizes[name] = {"model_type": part.model_type, **tiny.sizes_for(part), **shrunk(part), "pad_token_id": 0}
+        if name not in sizes and (part := getattr(config, name, None)) is not None:
+            sizes[name] = {"model_type": part.model_type, **shrunk(part), "pad_token_id": 0}
     return sizes
 
 
 def runnable(model_type):
     """A tiny model on which upstream's own `generate` runs, or `None`."""
-    hybrid = {"layer_types": ["linear_attention", "full_attention"]}
-    for more in {}, {"num_key_value_heads": 4}, {"num_heads": 8}, {"num_hidden_layers": 4}, hybrid:
+    for more in {}, {"num_key_value_heads": 4}, {"num_heads": 8}, {"num_hidden_layers": 4}, _HYBRID:
         try:
             sizes = shrunk(transformers.AutoConfig.for_model(model_type)) | more
             with torch.device("meta"):
@@ -101,6 +123,8 @@ def verdict(model_type):
 def main():
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    import adaroll  # here, because the tests of the patch series use this module without it
+
     adaroll.patch()
     verdicts = defaultdict(list)
     for model_type in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:

@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 
 from . import oracles
+from .subject import devices
 from .tiny import (
     DEVICE,
     DISTILGPT2,
@@ -62,8 +63,10 @@ CASES = [
 
 @pytest.mark.parametrize("model_type", ["gpt2", "t5"])
 @pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("pace", ["CPU", "ACCELERATOR"])
 @pytest.mark.parametrize("option, value, processor_for", CASES, ids=[case[0] for case in CASES])
-def test_constraint(model_type, beams, option, value, processor_for):
+def test_constraint(model_type, beams, pace, option, value, processor_for, monkeypatch):
+    monkeypatch.setattr(devices, "CPU", getattr(devices, pace))
     prompts = random_prompts(5, 5)
 
     def oracle(index):

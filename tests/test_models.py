@@ -6,7 +6,8 @@ import pytest
 import torch
 import transformers as hf
 
-from .subject import AdaptiveLogitsWarper, shared
+from .subject import AdaptiveLogitsWarper, choose, shared
+from .sweep import shrunk
 from .tiny import (
     DEVICE,
     FLAN,
@@ -30,24 +31,74 @@ CACHE = hf.generation.utils.ALL_CACHE_NAMES[0]
 
 @pytest.fixture
 def shared_passes(monkeypatch):
-    passes, run = [], shared.SharedCache.run
-    monkeypatch.setattr(shared.SharedCache, "run", lambda self, nodes: passes.append(1) or run(self, nodes))
+    passes, run = [], shared.SharedRunner.step
+    monkeypatch.setattr(shared.SharedRunner, "step", lambda *args: passes.append(1) or run(*args))
     return passes
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("model_type", sorted(shared.MODEL_TYPES))
+@pytest.mark.parametrize("model_type", sorted(choose.MODEL_TYPES))
 def test_every_model_that_shares_one_cache(model_type, attention, shared_passes):
-    if (model_type, attention) == ("gemma2", "sdpa"):
-        pytest.skip("SDPA cannot cap Gemma 2's attention logits")
-    assert_matches_oracle(build(model_type, attention), PROMPTS[:2])
-    assert shared_passes or (model_type, attention) == ("gpt2", "eager")
+    if attention == "sdpa" and model_type in ("gemma2", "gpt_oss", "gptj"):
+        pytest.skip("this model needs eager attention")
+    model = build(model_type, attention)
+    assert_matches_oracle(model, PROMPTS[:2])
+    adds_a_triangle = attention == "eager" and any(name.endswith("attn.bias") for name, _ in model.named_buffers())
+    assert shared_passes or adds_a_triangle
+
+
+def has(model_type, setting):
+    return model_type in hf.CONFIG_MAPPING and setting in hf.AutoConfig.for_model(model_type).to_dict()
+
+
+@pytest.mark.parametrize("window", [4, 12])  # outgrown by the prompt, and while generating
+@pytest.mark.parametrize("model_type", sorted(each for each in choose.MODEL_TYPES if has(each, "sliding_window")))
+def test_a_sliding_window_is_written_into_the_mask(model_type, window, shared_passes):
+    options = {"sliding_window": window}
+    if has(model_type, "use_sliding_window"):
+        options["use_sliding_window"] = True
+    if has(model_type, "layer_types") and model_type not in ("gemma3n_text", "gemma4_text"):
+        options["layer_types"] = ["sliding_attention", "full_attention"]
+    assert_matches_oracle(build(model_type, "eager", **options), PROMPTS)
+    assert shared_passes
+
+
+@pytest.mark.parametrize("model_type", sorted(choose.WRAPPER_TYPES))
+def test_a_multimodal_wrapper_shares_one_cache_for_text(model_type, shared_passes):
+    if model_type not in hf.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model_type}")
+    config = hf.AutoConfig.for_model(model_type, **shrunk(hf.AutoConfig.for_model(model_type)))
+    model, inputs = sharpened(hf.AutoModelForImageTextToText.from_config(config)), batch(PROMPTS)
+    if model_type == "gemma3":  # as its processor gives them
+        inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
+    assert_matches_oracle(model, PROMPTS, inputs=inputs)
+    assert shared_passes
+
+
+def with_rope(kind, **settings):
+    return build("llama", max_position_embeddings=16, rope_scaling={"rope_type": kind, "factor": 4.0, **settings})
+
+
+def test_dynamic_rope_is_exact_up_to_its_limit_and_refused_beyond(shared_passes):
+    model = with_rope("dynamic")
+    model(batch(random_prompts(40))["input_ids"])  # leaves grown frequencies in the module
+    assert_matches_oracle(model, PROMPTS, settings=SEARCH | {"max_new_tokens": 8})
+    assert shared_passes
+    assert_refused(model, "dynamic RoPE beyond 16", roll_out_scorer=HashScorer(), max_new_tokens=15)
+
+
+@pytest.mark.parametrize("length, shares", [(3, True), (12, False)])
+def test_longrope_on_either_side_of_its_switch(length, shares, shared_passes):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "original_max_position_embeddings": 10}
+    model = with_rope("longrope", **factors)
+    model.config.original_max_position_embeddings = 10
+    assert_matches_oracle(model, random_prompts(length))
+    assert bool(shared_passes) == shares
 
 
 FORKED = {
-    "sliding": ("mistral", {"sliding_window": 4}),
-    "window reached while generating": ("mistral", {"sliding_window": 12}),
-    "mixed windows": ("gemma3_text", {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}),
+    "alibi in a model that shares without it": ("falcon", {"alibi": True}),
+    "positions by cache length": ("llama4_text", {"attention_chunk_size": 64, "intermediate_size_mlp": 64}),
     "alibi": ("bloom", {}),
     "alibi by cache position": ("mpt", {}),
     "state space": ("mamba", {}),
@@ -63,6 +114,13 @@ FORKED = {
 def test_models_that_fork_their_cache(model_type, overrides, shared_passes):
     assert_matches_oracle(build(model_type, **overrides), PROMPTS)
     assert not shared_passes
+
+
+@pytest.mark.parametrize("window", [4, 12])
+def test_a_sliding_window_in_forked_caches(window, monkeypatch):
+    monkeypatch.setattr(choose, "can_share", lambda *_: False)
+    layer_types = ["sliding_attention", "full_attention"]
+    assert_matches_oracle(build("gemma3_text", sliding_window=window, layer_types=layer_types), PROMPTS)
 
 
 @pytest.mark.parametrize("model_type", ["bloom", "rwkv"])
@@ -113,6 +171,21 @@ def test_a_cache_from_an_earlier_turn(window, repeats):
     model(batch(prompts)["input_ids"][:, :5].repeat_interleave(repeats, 0), **{CACHE: cache})
     assert_matches_oracle(model, prompts, **{CACHE: cache})
     assert cache.get_seq_length() == 9
+
+
+@pytest.mark.parametrize("window", [None, 4])
+def test_a_passed_cache_is_whole_after_an_interrupt(window):
+    class Interrupting(HashScorer):
+        def score(self, rollouts):
+            raise KeyboardInterrupt
+
+    model, inputs = build("mistral", sliding_window=window), batch(random_prompts(9, 9, 9))
+    caches = [hf.DynamicCache(config=model.config) for _ in range(2)]
+    with torch.no_grad():
+        model(**inputs, **{CACHE: caches[0]})
+    with pytest.raises(KeyboardInterrupt):
+        model.generate(**inputs, roll_out_scorer=Interrupting(), max_new_tokens=5, **{CACHE: caches[1]})
+    torch.testing.assert_close(*([(layer.keys, layer.values) for layer in cache.layers] for cache in caches))
 
 
 @pytest.mark.parametrize("model_type", ["llama", "bloom"])

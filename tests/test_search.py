@@ -9,7 +9,7 @@ from scipy.stats import chisquare
 from transformers import StoppingCriteria
 
 from . import oracles
-from .subject import RolloutScorer
+from .subject import RolloutScorer, devices, recent
 from .tiny import SEARCH, VOCAB, Constant, HashScorer, assert_matches_oracle, batch, random_prompts, shared_model
 
 # GPT-2 runs on the shared cache and Bloom on forked ones.
@@ -31,7 +31,14 @@ def random_case(seed):
     return pick, random_prompts(*(pick.randint(1, 7) for _ in range(pick.randint(1, 3))), seed=seed), settings
 
 
+@pytest.fixture(params=["a read after each pass", "a read after each rollout", "narrow passes"])
+def _each_pace(request, monkeypatch):
+    paces = {"a read after each rollout": devices.ACCELERATOR, "narrow passes": devices.Pace(5, 4, 3)}
+    monkeypatch.setattr(devices, "CPU", paces.get(request.param, devices.CPU))
+
+
 @both_caches
+@pytest.mark.usefixtures("_each_pace")
 @pytest.mark.parametrize("seed", range(50))
 def test_equals_the_oracle_with_and_without_skipping(model_type, seed):
     pick, prompts, settings = random_case(seed)
@@ -62,6 +69,7 @@ def test_a_constant_scorer_is_upstreams_search(model_type, seed):
 
 
 @both_caches
+@pytest.mark.usefixtures("_each_pace")
 def test_a_long_search_of_many_prompts(model_type):
     prompts = random_prompts(60, 2, 31, 9, 17, 5, 44, 3, 3, 12, 25)
     settings = {"num_beams": 2, "branching_factor": 3, "rollout_length": 2, "max_new_tokens": 14}
@@ -72,6 +80,18 @@ def test_a_long_search_of_many_prompts(model_type):
 def test_more_branches_than_one_wave_or_the_vocabulary_holds(model_type):
     settings = {"num_beams": 4, "branching_factor": 100, "rollout_length": 1, "max_new_tokens": 3}
     assert_matches_oracle(shared_model(model_type), random_prompts(4), HashScorer(), settings=settings)
+
+
+@both_caches
+def test_a_rollout_length_beyond_the_length_limit(model_type):
+    assert_matches_oracle(shared_model(model_type), random_prompts(4), settings=SEARCH | {"rollout_length": 10**9})
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_real_steps_run_again_when_their_logits_are_gone(beams, monkeypatch):
+    monkeypatch.setattr(recent, "_BYTES", 4 * VOCAB * 5)
+    settings = SEARCH | {"num_beams": beams, "num_return_sequences": beams, "max_new_tokens": 12}
+    assert_matches_oracle(shared_model("gpt2"), random_prompts(4, 2), settings=settings)
 
 
 def test_a_bound_skips_most_rollouts():

@@ -32,9 +32,26 @@ _SIZES = {
 }
 
 
+_LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+_GROUPS = {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+# The last two layers read the keys and values of the first two.
+_SHARED_LAYERS = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "hidden_size_per_layer_input": 8,
+}
+_SPECIAL = {
+    "deepseek_v3": {**_LATENT, **_GROUPS, "num_key_value_heads": 4},
+    "gemma3n_text": {**_SHARED_LAYERS, "activation_sparsity_pattern": [0.0] * 4},
+    "gemma4_text": _SHARED_LAYERS,
+}
+
+
 def sizes_for(config):
     known = config.to_dict()
-    return {name: size for size, names in _SIZES.items() for name in names.split() if name in known}
+    sizes = {name: size for size, names in _SIZES.items() for name in names.split() if name in known}
+    return sizes | _SPECIAL.get(config.model_type, {})
 
 
 def build(model_type, attention=None, **overrides):
@@ -124,6 +141,10 @@ def assert_matches_oracle(model, prompts, scorer=None, *, settings=SEARCH, input
     output = model.generate(
         **inputs, roll_out_scorer=scorer, return_dict_in_generate=True, output_scores=True, **settings, **options
     )
+    # Without `output_scores`, the search may take its real steps from the tree and not from whole logits.
+    keeps_state = {"logits_processor", "encoder_outputs", *transformers.generation.utils.ALL_CACHE_NAMES}
+    if not keeps_state & {*inputs, *options}:
+        assert torch.equal(model.generate(**inputs, roll_out_scorer=scorer, **settings, **options), output.sequences)
     expected = []
     for index, prompt in enumerate(prompts):
         expected += oracles.search(

@@ -5,8 +5,9 @@ import math
 from transformers import StoppingCriteriaList, StopStringCriteria
 
 from adaroll import ClassifierRolloutScorer, KeywordRolloutScorer, RewardRolloutScorer, RolloutScorer, TextScorer
-from adaroll.rollout.checks import DEFAULTS, check_call, check_keywords
-from adaroll.rollout.search import rollout_search
+from adaroll.search.generate import rollout_search
+from adaroll.search.sampling import search_samples
+from adaroll.search.settings import DEFAULTS, check_call, check_keywords
 
 
 def _adopted(scorer):
@@ -30,8 +31,8 @@ def generate(model, generation_config=None, stopping_criteria=None, assistant_mo
     )
 
     config, model_kwargs = model._prepare_generation_config(generation_config, **kwargs)
-    if config.do_sample and not kwargs.get("do_sample", getattr(generation_config, "do_sample", None)):
-        config.do_sample = kwargs["do_sample"] = False  # a checkpoint's own default does not count
+    if config.do_sample and not search_samples(generation_config, kwargs):
+        config.do_sample = kwargs["do_sample"] = False
     vars(config).update(sizes)
     check_call(model, scorer, config, {**model_kwargs, **mode})
 

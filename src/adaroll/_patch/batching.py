@@ -3,8 +3,9 @@
 import copy
 from typing import Any
 
-from ..rollout import checks
-from .sampling import LIBRARY_DEFAULTS, ada_is_on
+from ..search.sampling import LIBRARY_DEFAULTS
+from ..search.settings import check_keywords, conflict
+from .sampling import ada_is_on
 from .switch import Method
 
 
@@ -13,8 +14,8 @@ def _generate_batch(
 ) -> Any:
     """Continuous batching ignores keywords that it does not know, so ours go into its config."""
     if kwargs.get("roll_out_scorer") is not None:
-        raise checks.conflict("`generate_batch` or the paged cache", "Call `generate` with the default cache.")
-    checks.check_keywords(kwargs)
+        raise conflict("`generate_batch` or the paged cache", "Call `generate` with the default cache.")
+    check_keywords(kwargs)
     config = generation_config or self.generation_config
     if "ada" in kwargs or ada_is_on(config):
         ours = {name: kwargs.pop(name) for name in ("ada", *LIBRARY_DEFAULTS) if name in kwargs}

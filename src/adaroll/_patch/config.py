@@ -4,8 +4,9 @@ import copy
 from typing import Any
 
 from ..adaptive import AdaptiveLogitsWarper
-from ..rollout.checks import DEFAULTS, check_spelling, search_sizes
-from .sampling import LIBRARY_DEFAULTS, ada_is_on, choice
+from ..search.sampling import LIBRARY_DEFAULTS, choice
+from ..search.settings import DEFAULTS, check_spelling, search_sizes
+from .sampling import ada_is_on
 from .switch import Method
 
 FIELDS = ("ada", *DEFAULTS)

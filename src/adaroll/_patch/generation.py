@@ -10,11 +10,11 @@ from transformers.generation import configuration_utils
 
 from .._compat import takes
 from ..adaptive import AdaptiveLogitsWarper
-from ..contrastive import contrastive_search
-from ..rollout import checks
-from ..rollout.search import rollout_search
+from ..search.generate import contrastive_search, rollout_search
+from ..search.sampling import LIBRARY_DEFAULTS, choice
+from ..search.settings import check_call, check_forkable, check_keywords, conflict
 from . import switch
-from .sampling import LIBRARY_DEFAULTS, ada_is_on, choice, settle_sampling
+from .sampling import ada_is_on, settle_sampling
 from .switch import Method
 
 _CONTRASTIVE = configuration_utils.GenerationMode.CONTRASTIVE_SEARCH
@@ -54,7 +54,7 @@ def _extract_generation_mode_kwargs(
         return original(self, custom_generate, kwargs, *args, **rest)  # this transformers has the search itself
     # A callable's own parameters are its own, even if they have our names.
     ours = {name: kwargs[name] for name in kwargs if not (callable(custom_generate) and takes(custom_generate, name))}
-    checks.check_keywords(ours, custom_generate)
+    check_keywords(ours, custom_generate)
     scorer = kwargs.pop("roll_out_scorer") if "roll_out_scorer" in ours else None
     _starting.call = call = _Call(original(self, custom_generate, kwargs, *args, **rest), scorer)
     return call
@@ -65,7 +65,7 @@ def _prepare_generation_config(original: Method, self: Any, generation_config: A
     if call is not None and call.changes is not switch.current():  # left by a call that lost the patch
         call = None
     if kwargs.get("roll_out_scorer") is not None:  # on its way to `generate`, which some models reach after a pass
-        checks.check_forkable(self, {})
+        check_forkable(self, {})
     if getattr(self.generation_config, "roll_out_scorer", None) is not None:
         self.generation_config.validate()
     config, model_kwargs = original(self, generation_config, *args, **kwargs)
@@ -75,7 +75,7 @@ def _prepare_generation_config(original: Method, self: Any, generation_config: A
     if call is not None and ada_is_on(config):
         call.needs_patch = True
     if call is not None and has_scorer:
-        checks.check_call(self, call.scorer, config, {**model_kwargs, **call})
+        check_call(self, call.scorer, config, {**model_kwargs, **call})
         config._rollout_call = call
     return config, model_kwargs
 
@@ -122,7 +122,7 @@ def _get_deprecated_gen_repo(
 
 def _load_custom_generate(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("roll_out_scorer") is not None:
-        raise checks.conflict("`custom_generate`")
+        raise conflict("`custom_generate`")
     if kwargs.get("ada"):
         raise ValueError(
             "`ada` cannot reach the code of a `custom_generate` repository. "

@@ -7,7 +7,7 @@ import copy
 from typing import Any
 
 from .._compat import takes
-from ..rollout.checks import check_spelling
+from ..search.settings import check_spelling
 from .config import FIELDS
 from .switch import Method
 

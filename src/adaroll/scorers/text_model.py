@@ -1,20 +1,20 @@
 """Runs a sequence-classification model on encoded texts."""
 
-import itertools
+import math
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 
 from .._compat import takes
-from ..rollout.kernels import fast_products
 from .checkpoint import load_model, load_tokenizer, window_of
 from .contract import check_integer
 from .encoding import Encoded, Encoder
 
+_CPU_PADDING = 48  # tokens in one batch. On a CPU, more of them cost more than another pass
 _moving_lock = threading.Lock()
 
 
@@ -60,16 +60,25 @@ class TextModel:
         follows = self.follows_generator and generator_device is not None and generator_device.type != "meta"
         self._place(generator_device if follows else self.model.device)
 
-        distinct = sorted(dict.fromkeys(rows), key=_length)
-        groups = [distinct]
-        if _length(distinct[0]) < _length(distinct[-1]) and not self._ignores_padding:
-            groups = [list(group) for _, group in itertools.groupby(distinct, key=_length)]
         logits: dict[Encoded, torch.Tensor] = {}
-        for group in groups:
-            for start in range(0, len(group), self.batch_size):
-                batch = group[start : start + self.batch_size]
-                logits.update(zip(batch, self._forward(batch)))
+        for batch in self._batches(sorted(dict.fromkeys(rows), key=_length)):
+            logits.update(zip(batch, self._forward(batch)))
         return torch.stack([logits[row] for row in rows])
+
+    def _batches(self, rows: list[Encoded]) -> Iterator[list[Encoded]]:
+        """Of rows in rising order of length."""
+        most_padding = _CPU_PADDING if self.model.device.type == "cpu" else math.inf
+        if _length(rows[0]) < _length(rows[-1]) and not self._ignores_padding:
+            most_padding = 0
+        batch: list[Encoded] = []
+        tokens = 0
+        for row in rows:
+            if len(batch) == self.batch_size or len(batch) * _length(row) - tokens > most_padding:
+                yield batch
+                batch, tokens = [], 0
+            batch.append(row)
+            tokens += _length(row)
+        yield batch
 
     def _place(self, device: Any) -> None:
         with _moving_lock:
@@ -103,8 +112,7 @@ class TextModel:
         inputs = {"input_ids": padded(ids, self.pad), "attention_mask": padded([(1,) * len(row) for row in ids], 0)}
         if any(map(any, types)):
             inputs["token_type_ids"] = padded(types, 0)
-        with fast_products(self.model):
-            logits = self.model(**inputs, **self.forward_options).logits
+        logits = self.model(**inputs, **self.forward_options).logits
         if logits.ndim != 2:
             raise ValueError(f"The scorer needs a sequence classifier, and {type(self.model).__name__} is none.")
         return logits.float().cpu()

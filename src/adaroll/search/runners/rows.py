@@ -1,6 +1,7 @@
 """A batch of equally long sequences and the model's state after them, which can be forked."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,7 @@ import torch
 from transformers import Cache
 from transformers.modeling_outputs import CausalLMOutput
 
-from .. import _compat
-from .kernels import fast_products
+from ... import _compat
 
 # The tensors that a call may pass. All but the last have one row for each sequence.
 TEXT_INPUTS = (
@@ -36,7 +36,8 @@ class Rows:
     @classmethod
     def prefill(cls, model: Any, ids: torch.Tensor, config: Any, kwargs: dict[str, Any], copies: int) -> "Rows":
         """One row for each prompt, from inputs in which `generate` has repeated each prompt `copies` times."""
-        rows, first = cls(model, ids, dict(kwargs)), list(range(0, len(ids), copies))
+        rows = cls(model, ids, dict(kwargs))
+        first = torch.arange(0, len(ids), copies, device=ids.device)
         if kwargs["use_cache"] and not _holds_all_state(model, rows.cache):
             return _RereadRows(model, ids, config, kwargs).select(first).reread()
 
@@ -47,9 +48,12 @@ class Rows:
         )
         if not repeated:
             rows = rows._select_inputs(first)
-        with fast_products(model):
-            rows._absorb(_compat.prefill(model, rows.ids, config, rows.kwargs))
-        return rows.select(first, with_outputs=True) if repeated else rows
+        rows._absorb(_compat.prefill(model, rows.ids, config, rows.kwargs))
+        if not repeated:
+            return rows
+        prompts = rows.select(first)
+        prompts.outputs = type(rows.outputs)(logits=rows.outputs.logits[first.cpu()], **rows.internals(first.cpu()))
+        return prompts
 
     @property
     def cache(self) -> Any:
@@ -65,25 +69,31 @@ class Rows:
         """Of the last layer and pass, shape (n, tokens, hidden)."""
         return (self.outputs.get("decoder_hidden_states") or self.outputs.hidden_states)[-1]
 
-    @property
-    def bytes_per_row(self) -> int:
-        return sum(tensor.nbytes for tensor in _tensors(self.cache)) // len(self.ids)
+    def internals(self, index: Any) -> dict[str, Any]:
+        """The attentions and hidden states of the last pass, at the rows `index`."""
+        wanted = ("attentions", "hidden_states", "cross_attentions", "decoder_attentions", "decoder_hidden_states")
+        present = {name: value for name, value in self.outputs.items() if name in wanted and value}
+        return dict(_mapped(present, lambda tensor: tensor[index]))
 
-    def select(self, index: list[int], with_outputs: bool = False) -> "Rows":
-        """An independent copy of the rows at `index`, which may repeat."""
+    def bytes_per_row(self) -> dict[torch.device, int]:
+        """Of the cache, on each device that holds some."""
+        sizes: Counter[torch.device] = Counter()
+        for tensor in _tensors(self.cache):
+            sizes[tensor.device] += tensor.nbytes
+        return {device: size // len(self.ids) + 1 for device, size in sizes.items()}
+
+    def select(self, index: torch.Tensor) -> "Rows":
+        """An independent copy of the rows at `index`, which may repeat. It has no `outputs` yet."""
         rows, cache = self._select_inputs(index), self.cache
         if cache is not None:
-            forked = fork_cache(cache, torch.tensor(index, device=self.ids.device))
+            forked = fork_cache(cache, index)
             rows.kwargs = {name: forked if value is cache else value for name, value in rows.kwargs.items()}
-        if with_outputs:
-            rows.outputs = type(self.outputs)(logits=self.outputs.logits[index], **internals(self.outputs, index))
         return rows
 
-    def step(self, tokens: list[int]) -> None:
+    def step(self, tokens: torch.Tensor) -> None:
         """Append one token to each row."""
-        self.ids = torch.cat([self.ids, self.ids.new_tensor(tokens)[:, None]], dim=1)
-        with fast_products(self.model):
-            self._absorb(_compat.decode(self.model, self.ids, self.kwargs))
+        self.ids = torch.cat([self.ids, tokens[:, None]], dim=1)
+        self._absorb(_compat.decode(self.model, self.ids, self.kwargs))
 
     def _absorb(self, outputs: Any) -> None:
         self.outputs = outputs
@@ -93,7 +103,7 @@ class Rows:
             outputs, self.kwargs, is_encoder_decoder=self.model.config.is_encoder_decoder
         )
 
-    def _select_inputs(self, index: list[int]) -> "Rows":
+    def _select_inputs(self, index: torch.Tensor) -> "Rows":
         kwargs = dict(self.kwargs)
         for name in TEXT_INPUTS[:-1]:
             if (value := kwargs.get(name)) is not None:
@@ -102,7 +112,8 @@ class Rows:
                 else:
                     kwargs[name] = value[index] if len(value) == len(self.ids) else value[:1].expand(len(index), -1)
         if (encoded := kwargs.get("encoder_outputs")) is not None:
-            kwargs["encoder_outputs"] = type(encoded)(last_hidden_state=encoded["last_hidden_state"][index])
+            states = encoded["last_hidden_state"]
+            kwargs["encoder_outputs"] = type(encoded)(last_hidden_state=states[index.to(states.device)])
         return Rows(self.model, self.ids[index], kwargs)
 
 
@@ -118,15 +129,12 @@ class _RereadRows(Rows):
         super().__init__(model, ids, {"attention_mask": kwargs.get("attention_mask")})
         self.config = config
 
-    def select(self, index: list[int], with_outputs: bool = False) -> "_RereadRows":
+    def select(self, index: torch.Tensor) -> "_RereadRows":
         inputs = self._select_inputs(index)
-        rows = _RereadRows(self.model, inputs.ids, self.config, inputs.kwargs)
-        if with_outputs:
-            rows.outputs = CausalLMOutput(logits=self.outputs.logits[index])
-        return rows
+        return _RereadRows(self.model, inputs.ids, self.config, inputs.kwargs)
 
-    def step(self, tokens: list[int]) -> None:
-        self.ids = torch.cat([self.ids, self.ids.new_tensor(tokens)[:, None]], dim=1)
+    def step(self, tokens: torch.Tensor) -> None:
+        self.ids = torch.cat([self.ids, tokens[:, None]], dim=1)
         self.reread()
 
     def reread(self) -> "_RereadRows":
@@ -149,12 +157,6 @@ def _holds_all_state(model: Any, cache: Any) -> bool:
     return not getattr(model, "_is_stateful", False) or any(
         hasattr(layer, "conv_states") for layer in getattr(cache, "layers", ())
     )
-
-
-def internals(outputs: Any, index: list[int]) -> dict[str, Any]:
-    """The attentions and hidden states of a model's output, at the rows `index`."""
-    wanted = ("attentions", "hidden_states", "cross_attentions", "decoder_attentions", "decoder_hidden_states")
-    return {name: _mapped(value, lambda t: t[index]) for name, value in outputs.items() if name in wanted and value}
 
 
 def fork_cache(cache: Any, index: torch.Tensor) -> Any:

@@ -1,15 +1,18 @@
-"""What a call with a scorer must satisfy before the first forward pass."""
+"""The settings of a search, and every check before its first forward pass."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from transformers import GenerationMixin
 
+from .. import _compat
 from ..scorers.contract import RolloutScorer, check_integer, check_settings
 from ..scorers.generator import GeneratorInfo
-from .rows import TEXT_INPUTS
+from .runners.positions import fixed_rotary_length
+from .runners.rows import TEXT_INPUTS
 
 DEFAULTS = {"branching_factor": 20, "rollout_length": 5}
 MAX_BRANCHES = 65_536
@@ -28,6 +31,48 @@ _OTHER_METHODS = {
     "prompt_lookup_num_tokens": None,
     "use_mtp": False,
 }
+
+
+@dataclass(frozen=True)
+class Settings:
+    num_beams: int
+    branching_factor: int
+    rollout_length: int
+    num_return_sequences: int
+    do_sample: bool
+    length_penalty: float
+    early_stopping: bool | str
+
+    @classmethod
+    def of(cls, config: Any) -> "Settings":
+        """From a prepared `GenerationConfig`. Raises unless the search can run with them."""
+        check_integer("num_beams", config.num_beams, least=1)
+        check_integer("num_return_sequences", config.num_return_sequences, least=1)
+        branching_factor, rollout_length = search_sizes(config)
+        if config.num_beams * branching_factor > MAX_BRANCHES:
+            raise ValueError(
+                f"`num_beams` * `branching_factor` has to be at most {MAX_BRANCHES:,}. Lower one of them."
+            )
+        if config.num_return_sequences > config.num_beams and not config.do_sample:
+            raise ValueError("`num_return_sequences` is more than `num_beams`. Raise that, or pass `do_sample=True`.")
+        return cls(
+            num_beams=int(config.num_beams),
+            branching_factor=branching_factor,
+            rollout_length=rollout_length,
+            num_return_sequences=int(config.num_return_sequences),
+            do_sample=bool(config.do_sample),
+            length_penalty=float(config.length_penalty),
+            early_stopping=config.early_stopping,
+        )
+
+    @property
+    def rows_per_prompt(self) -> int:
+        """How often `generate` has repeated each prompt."""
+        return max(self.num_beams, self.num_return_sequences)
+
+    @property
+    def searches_per_prompt(self) -> int:
+        return self.rows_per_prompt // self.num_beams
 
 
 def search_sizes(config: Any) -> tuple[int, int]:
@@ -99,13 +144,7 @@ def check_call(model: Any, scorer: Any, config: Any, options: dict[str, Any]) ->
         )
     check_settings(scorer)
     check_forkable(model, options)
-    check_integer("num_beams", config.num_beams, least=1)
-    check_integer("num_return_sequences", config.num_return_sequences, least=1)
-    if config.num_beams * search_sizes(config)[0] > MAX_BRANCHES:
-        raise ValueError(f"`num_beams` * `branching_factor` has to be at most {MAX_BRANCHES:,}. Lower one of them.")
-    if config.num_return_sequences > config.num_beams and not config.do_sample:
-        raise ValueError("`num_return_sequences` is more than `num_beams`. Raise that, or pass `do_sample=True`.")
-
+    Settings.of(config)
     for name, off in _OTHER_METHODS.items():
         if options.get(name, getattr(config, name, None)) not in (None, off):
             raise conflict(f"`{name}`, which asks for another decoding method")
@@ -113,3 +152,20 @@ def check_call(model: Any, scorer: Any, config: Any, options: dict[str, Any]) ->
     if options.get("streamer") is not None and config.num_beams > 1:
         raise conflict("a `streamer` and more than one beam", "Pass `num_beams=1`.")
     scorer.check(GeneratorInfo(model, options.get("tokenizer")), None)
+
+
+def check_length(model: Any, input_ids: torch.Tensor, model_kwargs: dict[str, Any], max_new_tokens: int) -> None:
+    """Raise if the text could outgrow dynamic rotary embeddings, whose module would remember the longest rollout."""
+    limit = fixed_rotary_length(model.config.get_text_config(decoder=True), kinds=("dynamic",))
+    inputs = [input_ids, model_kwargs.get("inputs_embeds"), model_kwargs.get("attention_mask")]
+    length = max(each.shape[1] for each in inputs[: 1 if model.config.is_encoder_decoder else 3] if each is not None)
+    if length + max_new_tokens - 1 > limit:
+        raise conflict(f"dynamic RoPE beyond {limit:,} positions", "Shorten the prompt or lower `max_new_tokens`.")
+
+
+def check_contrastive(model: Any, config: Any, options: dict[str, Any]) -> None:
+    if config.penalty_alpha > 1:
+        raise ValueError(f"`penalty_alpha` has to be a float in the [0, 1] interval, but is {config.penalty_alpha!r}.")
+    check_forkable(model, options, option="penalty_alpha")
+    if (passed := options.get(_compat.cache_keyword())) is not None and passed.get_seq_length():
+        raise conflict("a filled cache, which holds no hidden states", "Pass the whole text.", option="penalty_alpha")

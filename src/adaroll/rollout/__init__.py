@@ -1,1 +1,0 @@
-"""Beam search steered by scored rollouts. Start at `search.py`."""

@@ -1,0 +1,93 @@
+"""The decoding methods that `generate` calls. They only wire its arguments to a strategy, and that to the output."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import torch
+
+from ..scorers.contract import RolloutScorer
+from ..scorers.generator import GeneratorInfo
+from .devices import pace_of
+from .extend import Extender
+from .judge import Judge
+from .output import Recorder
+from .rules import Endings, Processors
+from .runners.choose import choose_runner
+from .runners.positions import deepest_nodes
+from .runners.rows import Rows
+from .settings import Settings, check_contrastive, check_length
+from .strategies.contrastive import contrastive_steps
+from .strategies.greedy_rollouts import GreedyRolloutSearch
+from .tree import Tree
+
+_MAX_FAN_OUT = 64  # the most next tokens that the tree keeps for a node
+
+
+def rollout_search(
+    model: Any,
+    input_ids: torch.Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    roll_out_scorer: RolloutScorer,
+    inputs_tensor: torch.Tensor,
+    tokenizer: Any = None,
+    streamer: Any = None,
+    synced_gpus: bool = False,
+    **model_kwargs: Any,
+) -> Any:
+    """`inputs_tensor` is the call's input, before `generate` repeated each of its rows."""
+    settings = Settings.of(generation_config)
+    prompt_ids = input_ids[:: settings.rows_per_prompt]
+    endings = Endings(stopping_criteria, prompt_ids)
+    generator = GeneratorInfo(model, tokenizer)
+    roll_out_scorer.check(generator, len(prompt_ids))
+    check_length(model, input_ids, model_kwargs, endings.max_new_tokens)
+
+    prompts = Rows.prefill(model, input_ids, generation_config, model_kwargs, settings.rows_per_prompt)
+    tree = Tree(len(prompt_ids), min(settings.branching_factor, prompts.logits.shape[1], _MAX_FAN_OUT))
+    recorder = Recorder(prompts, tree, generation_config, model_kwargs, streamer)
+    scored_prompts = inputs_tensor if model.config.is_encoder_decoder else prompt_ids
+    judge = Judge(roll_out_scorer, generator, tree, scored_prompts, model_kwargs.get("attention_mask"), recorder.pad)
+    processors = Processors(logits_processor, prompt_ids, settings.num_beams, settings.rows_per_prompt)
+    lookahead = min(settings.rollout_length, endings.max_new_tokens)
+    with _extender(recorder, processors, endings, settings.rows_per_prompt, lookahead) as extender:
+        results = GreedyRolloutSearch(settings, extender, judge, recorder).run()
+    return recorder.beam_output(results)
+
+
+def contrastive_search(
+    model: Any,
+    input_ids: torch.Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    tokenizer: Any = None,
+    streamer: Any = None,
+    synced_gpus: bool = False,
+    **model_kwargs: Any,
+) -> Any:
+    config = generation_config
+    check_contrastive(model, config, {**model_kwargs, "synced_gpus": synced_gpus})
+    mask = model_kwargs.get("decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask")
+
+    config.prefill_chunk_size = None  # chunks would return the last one's hidden states only
+    prompts = Rows.prefill(model, input_ids, config, {**model_kwargs, "output_hidden_states": True}, copies=1)
+    recorder = Recorder(prompts, Tree(len(input_ids), fan_out=0), config, model_kwargs, streamer)
+    processors = Processors(logits_processor, input_ids, num_beams=1, rows_per_prompt=1)
+    with _extender(recorder, processors, Endings(stopping_criteria, input_ids), config.top_k, 0) as extender:
+        padding = None if mask is None else mask == 0
+        sequences = contrastive_steps(config.penalty_alpha, config.top_k, padding, extender, recorder)
+    return recorder.plain_output(sequences)
+
+
+@contextmanager
+def _extender(
+    recorder: Recorder, processors: Processors, endings: Endings, texts: int, lookahead: int
+) -> Iterator[Extender]:
+    prompts, tree = recorder.prompts, recorder.tree
+    deepest = deepest_nodes(prompts, endings.max_new_tokens)
+    runner = choose_runner(prompts, tree, endings.max_new_tokens, texts, lookahead, recorder.wants_internals)
+    with closing(runner):
+        yield Extender(tree, runner, processors, endings, deepest, pace_of(prompts.model.device))

@@ -1,0 +1,106 @@
+"""What a call returns and streams, in the forms of upstream's decoding methods."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.generation.utils import (
+    GenerateBeamDecoderOnlyOutput,
+    GenerateBeamEncoderDecoderOutput,
+    GenerateDecoderOnlyOutput,
+    GenerateEncoderDecoderOutput,
+)
+
+from .. import _compat
+from .devices import upload
+from .runners.rows import Rows, fork_cache
+from .tree import Tree
+
+
+@dataclass
+class RolloutDecoderOnlyOutput(GenerateBeamDecoderOnlyOutput):
+    """Upstream's beam output, and `rollout_scores`: the unweighted score of each sequence."""
+
+    rollout_scores: torch.Tensor | None = None
+
+
+@dataclass
+class RolloutEncoderDecoderOutput(GenerateBeamEncoderDecoderOutput):
+    """Upstream's beam output, and `rollout_scores`: the unweighted score of each sequence."""
+
+    rollout_scores: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Results:
+    """What a strategy found: one entry for each returned sequence."""
+
+    nodes: np.ndarray
+    rows: np.ndarray  # (n, longest): the row of `scores` that each token came from, or -1
+    normalised_log_probs: np.ndarray
+    scores: np.ndarray
+
+
+class Recorder:
+    """Collects what the call asked to see of each real step, and builds the output."""
+
+    def __init__(self, prompts: Rows, tree: Tree, config: Any, model_kwargs: dict[str, Any], streamer: Any):
+        self.prompts = prompts
+        self.tree = tree
+        self.config = config
+        self.streamer = streamer
+        self.vocab_size = prompts.logits.shape[1]
+        self.is_encoder_decoder = prompts.model.config.is_encoder_decoder
+        self.wants_internals = bool(config.output_attentions or config.output_hidden_states)
+        wants_any = self.wants_internals or config.output_scores or config.output_logits
+        self.wants_steps = bool(config.return_dict_in_generate and wants_any)
+
+        self.fields: dict[str, Any] = {}
+        for name in ("attentions", "hidden_states") if self.is_encoder_decoder else ():
+            if getattr(config, f"output_{name}"):
+                self.fields[f"encoder_{name}"] = model_kwargs["encoder_outputs"].get(name)
+
+        pad, eos = config._pad_token_tensor, config._eos_token_tensor
+        self.pad = self.fill = 0 if pad is None else int(pad)
+        if config.num_beams > 1 and eos is not None and not self.pad:  # upstream's beam search takes 0 for no pad
+            self.fill = int(eos[0])
+
+    @property
+    def scores(self) -> tuple[torch.Tensor, ...] | None:
+        return self.fields.get("scores")
+
+    def sequences(self, nodes: np.ndarray, length: int, fill: int) -> torch.Tensor:
+        """The prompt and continuation of each node, with the latter filled up to `length`."""
+        ids = self.prompts.ids
+        generated = upload(self.tree.continuations(nodes, length, fill), ids.device)
+        return torch.cat([ids[upload(self.tree.prompt[nodes], ids.device)], generated], dim=1)
+
+    def record(self, scores: torch.Tensor, logits: torch.Tensor, internals: dict[str, Any]) -> None:
+        """Keep one step, in upstream's row layout."""
+        if self.wants_steps:
+            for name, value in {"scores": scores, "logits": logits, **internals}.items():
+                if getattr(self.config, "output_" + name.removeprefix("decoder_").removeprefix("cross_")):
+                    self.fields[name] = (*self.fields.get(name, ()), value)
+
+    def plain_output(self, sequences: torch.Tensor) -> Any:
+        kind = GenerateEncoderDecoderOutput if self.is_encoder_decoder else GenerateDecoderOnlyOutput
+        return self._output(kind, sequences)
+
+    def beam_output(self, results: Results) -> Any:
+        device = self.prompts.ids.device
+        if self.config.return_dict_in_generate:
+            self.fields["beam_indices"] = upload(results.rows.astype(np.int32), device)
+            self.fields["rollout_scores"] = upload(results.scores.astype(np.float32), device)
+            if self.config.output_scores:
+                self.fields["sequences_scores"] = upload(results.normalised_log_probs.astype(np.float32), device)
+            if (cache := self.prompts.cache) is not None:
+                prompts = upload(self.tree.prompt[results.nodes], device)
+                self.fields[_compat.cache_keyword()] = fork_cache(cache, prompts)
+        kind = RolloutEncoderDecoderOutput if self.is_encoder_decoder else RolloutDecoderOnlyOutput
+        return self._output(kind, self.sequences(results.nodes, 0, self.fill))
+
+    def _output(self, kind: Any, sequences: torch.Tensor) -> Any:
+        if self.streamer is not None:
+            self.streamer.end()
+        return kind(sequences=sequences, **self.fields) if self.config.return_dict_in_generate else sequences

@@ -1,0 +1,169 @@
+"""The call's logits processors and stopping criteria, on batches of nodes."""
+
+import copy
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.generation import logits_process, stopping_criteria
+
+from .devices import upload
+from .tree import Tree
+
+# Upstream's processors that keep no state between calls. Types match exactly, because a subclass may keep some.
+_STATELESS = (
+    logits_process.EncoderNoRepeatNGramLogitsProcessor,
+    logits_process.EncoderRepetitionPenaltyLogitsProcessor,
+    logits_process.ExponentialDecayLengthPenalty,
+    logits_process.ForcedBOSTokenLogitsProcessor,
+    logits_process.ForcedEOSTokenLogitsProcessor,
+    logits_process.InfNanRemoveLogitsProcessor,
+    logits_process.MinLengthLogitsProcessor,
+    logits_process.MinNewTokensLengthLogitsProcessor,
+    logits_process.NoBadWordsLogitsProcessor,
+    logits_process.NoRepeatNGramLogitsProcessor,
+    logits_process.PrefixConstrainedLogitsProcessor,
+    logits_process.RepetitionPenaltyLogitsProcessor,
+    logits_process.SequenceBiasLogitsProcessor,
+    logits_process.SuppressTokensAtBeginLogitsProcessor,
+    logits_process.SuppressTokensLogitsProcessor,
+)
+
+BANNED = -1e8  # a log-probability below this stands for -inf, which `remove_invalid_values` and others make finite
+
+
+class Processors:
+    """`all` the call's processors act on real steps, in upstream's layout. Stateless ones act in rollouts too."""
+
+    def __init__(self, processors: Any, prompt_ids: torch.Tensor, num_beams: int, rows_per_prompt: int):
+        self.all = processors
+        self.prompt_ids = prompt_ids
+        self.rows_per_prompt = rows_per_prompt
+        self.on_logits = num_beams == 1  # as upstream, whose beam search gives them log-probabilities
+        self.stateless = [each for each in processors if getattr(each, "stateless", type(each) in _STATELESS)]
+        has_prefix_function = any(type(each) is logits_process.PrefixConstrainedLogitsProcessor for each in processors)
+        self.has_callback = has_prefix_function or any(type(each) not in _STATELESS for each in self.stateless)
+        self.same_in_rollouts = len(self.stateless) == len(processors) and not has_prefix_function
+
+        # Laid out anew for real steps too, because some releases give repeated rows the wrong prompt.
+        prompts = np.arange(len(prompt_ids)).repeat(rows_per_prompt)
+        on_device = upload(prompts, prompt_ids.device)
+        self.for_real_steps = [self.for_rows(each, prompts, on_device, real=True) for each in processors]
+
+    def real_step(self, ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        """Log-probabilities after every processor. `ids` has `rows_per_prompt` rows for each prompt."""
+        return self.log_probs([logits_process.LogitsProcessorList(self.for_real_steps)], ids, logits)
+
+    def log_probs(self, processors: list[Any], ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        scores = logits.clone() if self.on_logits else logits.log_softmax(-1)
+        for processor in processors:
+            scores = processor(ids, scores)
+        if not self.on_logits:
+            return scores
+        return scores.log_softmax(-1).masked_fill_(scores.amax(-1, keepdim=True) <= BANNED, -math.inf)
+
+    def for_rows(self, processor: Any, prompts: np.ndarray, on_device: torch.Tensor, real: bool = False) -> Any:
+        """A processor like this one, with what it holds for each prompt laid out for rows that continue `prompts`."""
+        kind = type(processor)
+        if kind is logits_process.PrefixConstrainedLogitsProcessor:
+            allowed = processor._prefix_allowed_tokens_fn
+            return kind(allowed, self.rows_per_prompt) if real else _AllowedTokens(allowed, prompts.tolist())
+        if kind is logits_process.EncoderRepetitionPenaltyLogitsProcessor:
+            return _replace(processor, encoder_input_ids=processor.encoder_input_ids[on_device])
+        if kind is logits_process.EncoderNoRepeatNGramLogitsProcessor:
+            ngrams = [processor.generated_ngrams[prompt] for prompt in prompts]
+            return _replace(processor, generated_ngrams=ngrams, batch_size=len(prompts))
+        if kind is logits_process.RepetitionPenaltyLogitsProcessor and torch.is_tensor(processor.prompt_ignore_length):
+            padding = processor.prompt_ignore_length[:: self.rows_per_prompt]
+            return _replace(processor, prompt_ignore_length=padding[on_device])
+        return processor
+
+
+class RolloutTexts:
+    """The texts of one run's rows, which grow on the device, and the stateless processors that read them.
+
+    A processor takes rows of one length. So the rows come in groups, whose depth and number of passes are the same.
+    """
+
+    def __init__(self, processors: Processors, tree: Tree, nodes: np.ndarray, passes: np.ndarray):
+        self.processors = processors
+        self.groups: list[tuple[slice, list[Any], torch.Tensor]] = []  # rows, their processors and their ids
+        if not processors.stateless:
+            return
+        prompts, depths = tree.prompt[nodes], tree.depth[nodes]
+        rows = upload(np.concatenate([prompts[:, None], tree.continuations(nodes)], 1), processors.prompt_ids.device)
+        ids = torch.cat([processors.prompt_ids[rows[:, 0]], rows[:, 1:]], dim=1)
+        starts = ((depths[1:] != depths[:-1]) | (passes[1:] != passes[:-1])).nonzero()[0] + 1
+        for group in map(slice, [0, *starts], [*starts, len(nodes)]):
+            laid_out = [processors.for_rows(each, prompts[group], rows[group, 0]) for each in processors.stateless]
+            self.groups += [(group, laid_out, ids[group, : processors.prompt_ids.shape[1] + depths[group.start]])]
+
+    def log_probs(self, logits: torch.Tensor) -> Iterator[torch.Tensor]:
+        """Of the rows in this pass, group by group."""
+        if not self.groups:
+            yield logits.log_softmax(-1)
+        for rows, processors, ids in self.groups:
+            yield self.processors.log_probs(processors, ids, logits[rows])
+
+    def append(self, tokens: torch.Tensor) -> None:
+        """Add a token to the first rows, and drop the others."""
+        self.groups = [
+            (rows, processors, torch.cat([ids, tokens[rows, None]], dim=1))
+            for rows, processors, ids in self.groups
+            if rows.start < len(tokens)
+        ]
+
+
+def _replace(processor: Any, **attributes: Any) -> Any:
+    processor = copy.copy(processor)
+    vars(processor).update(attributes)
+    return processor
+
+
+class _AllowedTokens:
+    """`prefix_allowed_tokens_fn` on any rows. Unlike upstream's processor, it lets a row have no allowed token."""
+
+    def __init__(self, allowed: Any, prompts: list[int]):
+        self.allowed, self.prompts = allowed, prompts
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        mask = torch.full_like(scores, -math.inf)
+        for row, prompt in enumerate(self.prompts):
+            mask[row, self.allowed(prompt, input_ids[row])] = 0
+        return scores + mask
+
+
+class Endings:
+    """`all` the call's stopping criteria: EOS, stop strings and length, which end rollouts too, and the `others`."""
+
+    def __init__(self, criteria: Any, prompt_ids: torch.Tensor):
+        self.all = criteria
+        self.prompt_ids = prompt_ids
+        self.stop_strings = stopping_criteria.StoppingCriteriaList()
+        self.others = stopping_criteria.StoppingCriteriaList()
+        eos, max_length = set(), int(criteria.max_length)
+        for criterion in criteria:
+            if type(criterion) is stopping_criteria.EosTokenCriteria:
+                eos.update(criterion.eos_token_id.flatten().tolist())
+            elif type(criterion) is stopping_criteria.StopStringCriteria:
+                self.stop_strings.append(criterion)
+            elif type(criterion) is stopping_criteria.MaxLengthCriteria:
+                max_length = min(max_length, int(criterion.max_length))
+            else:
+                self.others.append(criterion)
+        self.eos = np.array(sorted(eos), np.int64)
+        self.max_new_tokens = max_length - prompt_ids.shape[1]
+
+    def ends(self, tree: Tree, parents: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        """Whether each token ends its parent's text."""
+        depths = tree.depth[parents]
+        ends = (depths + 1 >= self.max_new_tokens) | (tokens[:, None] == self.eos).any(1)
+        for depth in np.unique(depths) if self.stop_strings else ():
+            rows = depths == depth
+            generated = np.concatenate([tree.continuations(parents[rows]), tokens[rows, None]], axis=1)
+            prompts = self.prompt_ids[tree.prompt[parents[rows]]]
+            ids = torch.cat([prompts, upload(generated, prompts.device)], dim=1)
+            ends[rows] |= self.stop_strings(ids, None).cpu().numpy()
+        return ends

@@ -1,0 +1,1 @@
+"""The ways to run nodes of the token tree through a model."""

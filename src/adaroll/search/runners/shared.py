@@ -1,0 +1,175 @@
+"""The fast runner: one cache holds each token once, and a tree mask shows each row its own past."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ... import _compat
+from ..devices import upload
+from ..tree import NONE, Tree
+from .rows import Rows
+from .slots import SlotCache
+
+_LANE_SLOTS = 1024  # short prompts share a lane up to about this length
+
+
+class SharedRunner:
+    """Runs nodes of any depth in one pass, and keeps their keys and values for as long as they are in the tree.
+
+    A pass is a grid with one row for each lane of the cache, padded to the busiest lane. Prompts that share a lane
+    save padding, at the price of attending to each other's masked slots.
+    """
+
+    remembers = True
+
+    def __init__(self, prompts: Rows, tree: Tree, max_rows: int, max_new_tokens: int, lookahead_slots: int):
+        self.model = prompts.model
+        self.tree = tree
+        self.max_rows = max_rows
+        self.output_device = prompts.ids.device
+        self.device = self.output_device if self.model.device.type == "meta" else self.model.device
+
+        count, length = len(prompts.ids), prompts.cache.get_seq_length()
+        fitting = max(_LANE_SLOTS // (length + max_new_tokens + lookahead_slots), 1)
+        lanes = -(-count // fitting)
+        self.per_lane = -(-count // lanes)
+        self.length = length
+        self.scratch_slot = self.per_lane * length  # follows the prompts' slots. Padding writes to it
+
+        mask, positions = prompts.kwargs.get("attention_mask"), prompts.kwargs.get("position_ids")
+        mask = prompts.ids.new_ones(count, length) if mask is None else mask[:, :length].long()
+        self.first_position = (mask.sum(1) if positions is None else positions[:, -1].expand(count)).cpu().numpy()
+        is_own = np.arange(self.per_lane).repeat(length) == np.arange(count)[:, None] % self.per_lane
+        # (prompts, the prompt slots of a lane)
+        self.sees_prompt = upload(is_own, self.device) & mask.to(self.device).bool().repeat(1, self.per_lane)
+
+        config = self.model.config.get_text_config()
+        self.layer_types = set(getattr(config, "layer_types", None) or ["sliding_attention"])
+        window = getattr(config, "sliding_window", None) if "sliding_attention" in self.layer_types else None
+        self.window = window if window and length + max_new_tokens > window else None
+
+        # By node. A slot is free again as soon as its node has left the tree, which the serial shows.
+        self.slot = np.zeros(1, np.int64)
+        self.serial = np.zeros(1, np.int64)
+        self.wants_hidden_states = bool(prompts.kwargs.get("output_hidden_states"))
+        self.storage = SlotCache(prompts.cache, lanes, self.per_lane, self.per_lane * min(lookahead_slots, 256))
+
+    def holds(self, nodes: np.ndarray) -> np.ndarray:
+        if (missing := self.tree.capacity - len(self.slot)) > 0:
+            self.slot = np.pad(self.slot, (0, missing))
+            self.serial = np.pad(self.serial, (0, missing))
+        return (self.serial[nodes] == self.tree.serial[nodes]) & (self.serial[nodes] > 0)
+
+    def start(self, nodes: np.ndarray, sizes: list[int]) -> None:
+        tree = self.tree
+        prompts = tree.prompt[nodes]
+        lane = prompts // self.per_lane
+        lanes = slice(int(lane.min()), int(lane.max()) + 1)  # the others sit this run out
+        lane -= lanes.start
+        so_far = (lane[:, None] == np.arange(lanes.stop - lanes.start)).cumsum(0)  # (rows, lanes)
+        column = so_far[np.arange(len(nodes)), lane] - 1
+        counts = so_far[np.array(sizes) - 1]  # (passes, lanes): the rows of each lane in each pass
+        grid = len(sizes), counts.shape[1], counts.max()  # (passes, lanes, columns)
+
+        held = self.holds(np.arange(tree.capacity)).nonzero()[0]
+        held_lane = tree.prompt[held] // self.per_lane - lanes.start
+        is_near = (held_lane >= 0) & (held_lane < grid[1])
+        held, held_lane = held[is_near], held_lane[is_near]
+        free = self._free_slots(held, held_lane, grid[1], counts.sum(0).max())
+
+        # Every token of the run, by its pass and row.
+        step, row = (np.arange(len(nodes)) < np.array(sizes)[:, None]).nonzero()
+        cell = step, lane[row], column[row]
+        targets = np.zeros(grid, np.int64) + self.scratch_slot
+        targets[cell] = free[lane[row], (counts.cumsum(0) - counts)[step, lane[row]] + column[row]]
+        offsets = tree.depth[nodes][row] - 1 + step  # from the end of the prompt
+        positions = np.zeros(grid, np.int64)
+        positions[cell] = self.first_position[prompts[row]] + offsets
+
+        # A row sees its prompt and its ancestors. Each pass adds the slot that it writes.
+        self.used = int(targets.max()) + 1
+        ancestors = tree.paths(tree.parent[nodes])
+        ancestor_slots = np.where(ancestors == NONE, targets[0, lane, column][:, None], self.slot[ancestors])
+        self.used = max(self.used, int(ancestor_slots.max(initial=0)) + 1)
+        rows = upload(np.concatenate([np.array([lane, column, prompts]).T, ancestor_slots], axis=1), self.device)
+        self.lane, self.column = rows[:, 0], rows[:, 1]
+        sees = torch.nn.functional.pad(self.sees_prompt[rows[:, 2]], (0, self.used - self.scratch_slot))
+        self.sees = sees.new_zeros(*grid[1:], self.used)  # (lanes, columns, slots)
+        self.sees[self.lane, self.column] = sees.scatter_(1, rows[:, 3:], True)
+
+        if self.window:  # which needs to know how far into its text each slot is
+            places = np.zeros((grid[1], max(self.used, free.max() + 1, self.slot[held].max(initial=0) + 1)), np.int64)
+            places[:, : self.scratch_slot] = np.arange(self.scratch_slot) % self.length
+            places[held_lane, self.slot[held]] = self.length + tree.depth[held] - 1
+            places[lane[row], targets[cell]] = self.length + offsets
+            self.places = upload(places[:, : self.used], self.device)
+
+        self.new_slots = targets[:, lane, column]  # (passes, rows)
+        self.passes = zip(*upload(np.array([targets, positions]), self.device), counts.max(1).tolist())
+        self.storage.placement.lanes = lanes
+        self.storage.placement.used = self.used
+
+    def _free_slots(self, held: np.ndarray, held_lane: np.ndarray, lanes: int, count: int) -> np.ndarray:
+        """The lowest `count` free slots of each lane."""
+        first = self.scratch_slot + 1
+        taken = np.zeros((lanes, self.slot[held].max(initial=first) + 1 - first + count), bool)
+        taken[held_lane, self.slot[held] - first] = True
+        return first + taken.argsort(axis=1, kind="stable")[:, :count]
+
+    def step(self, tokens: torch.Tensor) -> torch.Tensor:
+        targets, positions, width = next(self.passes)
+        targets = self.storage.placement.targets = targets[:, :width]
+        cells = self.lane[: len(tokens)], self.column[: len(tokens)]
+        input_ids = torch.zeros_like(targets)
+        input_ids[cells] = tokens.to(self.device)
+        outputs = self.model(
+            input_ids=input_ids,
+            position_ids=positions[:, :width],
+            attention_mask=self._mask(self.sees[:, :width].scatter_(2, targets[..., None], True), targets),
+            output_hidden_states=self.wants_hidden_states,
+            use_cache=True,
+            return_dict=True,
+            **{_compat.cache_keyword(): self.storage.cache},
+        )
+
+        def by_row(grid: torch.Tensor) -> torch.Tensor:
+            grid = grid.to(self.device)
+            return grid[0] if len(grid) == 1 else grid[cells]
+
+        if self.wants_hidden_states:
+            self.last_hidden_states = by_row(outputs.hidden_states[-1])
+        return by_row(outputs.logits).to(self.output_device, torch.float32)
+
+    def _mask(self, sees: torch.Tensor, targets: torch.Tensor) -> Any:
+        """Additive, shape (lanes, 1, columns, slots). A model with two kinds of layer takes one for each."""
+
+        def additive(visible: torch.Tensor) -> torch.Tensor:
+            dtype = self.model.dtype
+            return torch.full_like(visible, torch.finfo(dtype).min, dtype=dtype).masked_fill_(visible, 0)[:, None]
+
+        if not self.window:
+            return additive(sees)
+        distances = self.places.gather(1, targets)[..., None] - self.places[:, None]
+        sliding = additive(sees & (distances < self.window))
+        if len(self.layer_types) == 1:
+            return sliding
+        return {"full_attention": additive(sees), "sliding_attention": sliding}
+
+    def finish(self, nodes: list[np.ndarray]) -> None:
+        for ran, slots in zip(nodes, self.new_slots):
+            is_new = ~self.holds(ran)  # a node that ran again keeps its first slot
+            self.slot[ran[is_new]] = slots[: len(ran)][is_new]
+            self.serial[ran] = self.tree.serial[ran]
+
+    def commit(self, nodes: np.ndarray) -> None:
+        pass
+
+    def hidden_states(self) -> torch.Tensor:
+        return self.last_hidden_states
+
+    def internals(self, rows: np.ndarray) -> dict[str, Any]:
+        return {}
+
+    def close(self) -> None:
+        self.storage.give_back()

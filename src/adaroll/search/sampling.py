@@ -1,0 +1,26 @@
+"""What the user chose for `do_sample` and `top_k`, as opposed to what was filled in for them.
+
+Pipelines, Whisper and draft models pass `generate` a config that it has prepared before. So that the choices can still
+be told from the defaults then, a config's `_chosen` records, for each name in `LIBRARY_DEFAULTS`, if it was chosen.
+"""
+
+from typing import Any
+
+from .. import _compat
+
+LIBRARY_DEFAULTS = {"do_sample": False, "top_k": 50}
+
+
+def choice(config: Any, name: str, keywords: dict[str, Any] | None = None) -> Any:
+    """The value that the user chose in the call's keywords or else in this config, or `None`."""
+    if keywords and keywords.get(name) is not None:
+        return keywords[name]
+    value = getattr(config, name, None)
+    if name in (chosen := getattr(config, "_chosen", {})):
+        return value if chosen[name] else None
+    return None if value == LIBRARY_DEFAULTS[name] and _compat.is_filled(config) else value
+
+
+def search_samples(passed_config: Any, keywords: dict[str, Any]) -> bool:
+    """Whether a call with a scorer samples: only if the call itself says so. A checkpoint's default does not count."""
+    return bool(choice(passed_config, "do_sample", keywords))

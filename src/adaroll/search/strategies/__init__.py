@@ -1,0 +1,1 @@
+"""The decoding methods, one in each file."""

@@ -1,0 +1,132 @@
+"""The token tree, in which a search remembers what it has computed. It knows no model, score or beam."""
+
+from itertools import repeat
+
+import numpy as np
+
+NONE = 0  # the node that stands for "no node". It is its own parent, so an array that holds it is safe to follow
+
+
+class Tree:
+    """Continuations of the prompts, with common beginnings stored once.
+
+    A node is an integer that indexes the arrays below, which live on the host. The number of a freed node is used
+    again, but never its `serial`. Only the tree's own methods write to the arrays.
+    """
+
+    def __init__(self, num_prompts: int, fan_out: int):
+        self.serial = np.zeros(1, np.int64)  # 0 for a free node
+        self.parent = np.zeros(1, np.int64)
+        self.token = np.zeros(1, np.int64)  # the last of the continuation
+        self.depth = np.zeros(1, np.int64)  # the length of the continuation
+        self.prompt = np.zeros(1, np.int64)
+        self.ended = np.zeros(1, bool)
+        # A node is expanded once the model's prediction after it is known.
+        self.expanded = np.zeros(1, bool)
+        self.next_tokens = np.zeros((1, fan_out), np.int32)  # the likeliest, best first
+        self.next_log_probs = np.zeros((1, fan_out), np.float32)  # -inf where fewer are allowed
+        self.greedy_child = np.zeros(1, np.int64)
+
+        self._children: dict[int, int] = {}  # by `_edges`
+        self._free = np.zeros(0, np.int64)
+        self._last_serial = 0
+        self.roots = self._allocate(num_prompts)
+        self.prompt[self.roots] = np.arange(num_prompts)
+
+    def __len__(self) -> int:
+        return len(self.roots) + len(self._children)
+
+    @property
+    def capacity(self) -> int:
+        """Every node is below this number."""
+        return len(self.serial)
+
+    def find(self, parents: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+        """Each parent's child by this token, or `NONE`."""
+        found = map(self._children.get, _edges(parents, tokens).tolist(), repeat(NONE))
+        return np.fromiter(found, np.int64, len(parents))
+
+    def add(self, parents: np.ndarray, tokens: np.ndarray, ended: np.ndarray) -> np.ndarray:
+        """Make children that do not exist yet. A pair that is given twice makes one."""
+        edges = _edges(parents, tokens).tolist()
+        distinct = dict.fromkeys(edges)
+        self._children.update(zip(distinct, self._allocate(len(distinct)).tolist()))
+        nodes = np.fromiter(map(self._children.get, edges), np.int64, len(edges))
+        self.parent[nodes] = parents
+        self.token[nodes] = tokens
+        self.depth[nodes] = self.depth[parents] + 1
+        self.prompt[nodes] = self.prompt[parents]
+        self.ended[nodes] = ended
+        return nodes
+
+    def expand(self, nodes: np.ndarray, tokens: np.ndarray, log_probs: np.ndarray, greedy_child: np.ndarray) -> None:
+        self.expanded[nodes] = True
+        self.next_tokens[nodes] = tokens
+        self.next_log_probs[nodes] = log_probs
+        self.greedy_child[nodes] = greedy_child
+
+    def paths(self, nodes: np.ndarray) -> np.ndarray:
+        """The nodes from each root's child down to each node, shape (n, greatest depth), padded with `NONE`."""
+        depths = self.depth[nodes]
+        longest = depths.max(initial=0)
+        ancestors = np.zeros((longest + 1, len(nodes)), np.int64)  # row k is k steps up, and the last stays NONE
+        for steps in range(longest):
+            ancestors[steps] = nodes
+            nodes = self.parent[nodes]
+        steps_up = np.maximum(depths[:, None] - 1 - np.arange(longest), -1)
+        return ancestors[steps_up, np.arange(len(depths))[:, None]]
+
+    def continuations(self, nodes: np.ndarray, length: int = 0, fill: int = 0) -> np.ndarray:
+        """Each node's tokens, filled up to `length` or to the longest."""
+        paths = self.paths(nodes)
+        tokens = np.full((len(nodes), max(length, paths.shape[1])), fill, np.int64)
+        tokens[:, : paths.shape[1]] = np.where(paths == NONE, fill, self.token[paths])
+        return tokens
+
+    def keep(self, subtrees: np.ndarray, others: np.ndarray) -> None:
+        """Free every node but these, their ancestors, and the descendants of `subtrees`."""
+        kept = np.zeros(self.capacity, bool)
+        kept[subtrees] = True
+        kept[NONE] = False
+        # From the top down, one depth at a time.
+        below = np.flatnonzero((self.serial > 0) & (self.depth > self.depth[kept].min(initial=self.depth.max())))
+        below = below[self.depth[below].argsort()]
+        bounds = [0, *(np.flatnonzero(np.diff(self.depth[below])) + 1), len(below)]
+        for start, end in zip(bounds, bounds[1:]):
+            level = below[start:end]
+            kept[level] |= kept[self.parent[level]]
+        kept[self.paths(np.concatenate([subtrees, others]))] = True
+        kept[self.roots] = True
+        kept[NONE] = True
+
+        freed = np.flatnonzero(~kept & (self.serial > 0))
+        self.serial[freed] = 0
+        self._free = np.concatenate([freed, self._free])
+        # A node that has lost its greedy child has to be expanded again.
+        orphaned = ~kept[self.greedy_child]
+        self.expanded[orphaned] = False
+        self.greedy_child[orphaned] = NONE
+        children = np.flatnonzero(kept & (self.depth > 0))
+        self._children = dict(zip(_edges(self.parent[children], self.token[children]).tolist(), children.tolist()))
+
+    def _allocate(self, count: int) -> np.ndarray:
+        if count > len(self._free):
+            start, more = self.capacity, max(count, self.capacity)
+            for name in _ARRAYS:
+                array = getattr(self, name)
+                setattr(self, name, np.concatenate([array, np.zeros((more, *array.shape[1:]), array.dtype)]))
+            self._free = np.concatenate([self._free, np.arange(start, start + more)])
+        nodes, self._free = self._free[:count], self._free[count:]
+        self.serial[nodes] = self._last_serial + 1 + np.arange(count)
+        self._last_serial += count
+        self.expanded[nodes] = False
+        self.greedy_child[nodes] = NONE
+        return nodes
+
+
+_ARRAYS = "serial parent token depth prompt ended expanded next_tokens next_log_probs greedy_child".split()
+
+
+def _edges(parents: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    """One integer for each pair of a parent and a token."""
+    return parents << 32 | tokens
