@@ -158,6 +158,8 @@ def add_rollouts(tree):
             How many of its likeliest tokens each beam branches into. 20 if unset.
         rollout_length (`int`, *optional*):
             How many tokens each branch is continued greedily before it is scored. 5 if unset.
+        keep_rollouts (`bool`, *optional*):
+            Whether to sample the rollouts and keep the `num_beams` best whole, in place of one token of greedy ones.
 
 """,
     )
@@ -165,7 +167,8 @@ def add_rollouts(tree):
         CONFIG,
         "        self.use_mtp = ",
         "".join(
-            f'        self.{name} = kwargs.pop("{name}", None)\n' for name in ("branching_factor", "rollout_length")
+            f'        self.{name} = kwargs.pop("{name}", None)\n'
+            for name in ("branching_factor", "rollout_length", "keep_rollouts")
         ),
     )
     tree.insert(CONFIG, '            "streamer",\n', '            "roll_out_scorer",\n')
@@ -190,9 +193,13 @@ def add_rollouts(tree):
         """\
         from .rollout.generate import rollout_search  # imported here because it needs this module
         from .rollout.sampling import search_samples
-        from .rollout.settings import check_call, check_keywords
+        from .rollout.settings import check_call, check_keywords, keywords_for_generate
 
         check_keywords(kwargs, custom_generate)
+        search_fields = {}
+        if kwargs.get("roll_out_scorer") is not None:
+            changed, search_fields = keywords_for_generate(kwargs, generation_config, self.generation_config)
+            kwargs.update(changed)
         asks_to_sample = search_samples(generation_config, kwargs)
 """,
     )
@@ -202,6 +209,7 @@ def add_rollouts(tree):
         """\
         if (roll_out_scorer := generation_mode_kwargs.get("roll_out_scorer")) is not None:
             generation_config.do_sample = asks_to_sample
+            vars(generation_config).update(search_fields)
             check_call(self, roll_out_scorer, generation_config, {**model_kwargs, **generation_mode_kwargs})
 
 """,

@@ -13,8 +13,9 @@ SEARCH = (
     "scorers/generator scorers/contract search/tree search/devices search/sampling search/rules search/runners/rows "
     "search/runners/positions search/runners/protocol search/runners/slots search/runners/shared "
     "search/runners/forked search/runners/choose search/settings search/recent "
-    "search/extend search/judge search/output "
-    "search/strategies/ranking search/strategies/greedy_rollouts search/generate"
+    "search/extend search/draw search/judge search/output "
+    "search/strategies/ranking search/strategies/greedy_rollouts "
+    "search/strategies/kept_rollouts search/generate"
 ).split()
 SCORERS = [f"scorers/{name}" for name in "text keywords chat encoding checkpoint text_model models".split()]
 

@@ -110,3 +110,34 @@ def search(
             if early_stopping is True or hope <= final(pool[-1]):
                 break
     return (pool + pool[-1:] * num_return_sequences)[:num_return_sequences]
+
+
+def kept(draw, ended, score, *, num_beams, branching_factor, rollout_length, max_score=math.inf):
+    """The winner of one search with kept rollouts, one row at a time. `draw(tokens)` samples the next token."""
+    texts = [()] * (num_beams * branching_factor)
+    scores, finished = {}, set()
+    while places := [place for place in range(len(texts)) if place not in finished]:
+        running, at_best = [], []
+        for place in places:
+            for _ in range(rollout_length):
+                if not ended(texts[place]):
+                    texts[place] += (draw(texts[place]),)
+            scores[place] = score(texts[place], ended(texts[place]))
+            if ended(texts[place]):
+                finished.add(place)
+                if scores[place] == max_score:
+                    del texts[place + 1 :]
+                    break
+            else:
+                running.append(place)
+                at_best += [place] * (scores[place] == max_score)
+                if len(at_best) == num_beams:
+                    break
+
+        distinct = sorted({texts[place]: scores[place] for place in running}.values(), reverse=True)[:num_beams]
+        going_on = at_best if len(at_best) == num_beams else [p for p in running if scores[p] >= distinct[-1]]
+        going_on.sort(key=lambda place: -scores[place])
+        others = [place for place in range(len(texts)) if place not in finished and place not in going_on]
+        for turn, place in enumerate(others):
+            texts[place] = texts[going_on[turn % len(going_on)]]
+    return texts[max(range(len(texts)), key=scores.get)]

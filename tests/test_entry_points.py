@@ -91,6 +91,14 @@ def test_pipeline_with_a_scorer(pipeline, where):
     assert pipeline(where, options, do_sample=False, **call) == tokenizer.decode(expected[0])
 
 
+@pytest.mark.parametrize("where", ["construction", "call"])
+def test_pipeline_with_kept_rollouts(pipeline, applied, where):
+    scorer = HashScorer()
+    options = {"roll_out_scorer": scorer, "keep_rollouts": True, "num_beams": 2, "branching_factor": 3, "ada": 5e-4}
+    pipeline(where, options)
+    assert applied == [ADA] * 3 and 3 < scorer.rows <= 6
+
+
 def test_a_saved_model_keeps_ada(tmp_path, applied):
     model = build("gpt2")
     model.generation_config = hf.GenerationConfig.from_model_config(model.config)

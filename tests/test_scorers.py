@@ -120,6 +120,16 @@ def sentiment(**options):
     return ClassifierRolloutScorer(SENTIMENT, **options)
 
 
+def test_confidence_clamps_the_score_and_is_its_bound():
+    plain, content = (sentiment(model_tokenizer_name=GPT2, confidence=confidence) for confidence in (1, 0.9))
+    rollouts = rollouts_of(TEXTS)
+    assert torch.equal(content.score(rollouts), plain.score(rollouts).clamp(max=math.log(0.9)))
+    assert content.score(rollouts).max() == content.max_score < plain.score(rollouts).max()
+    for options in {"confidence": 0}, {"confidence": 99}, {"confidence": 0.9, "sharp": True}:
+        with pytest.raises(ValueError, match="`confidence`"):
+            ClassifierRolloutScorer(SENTIMENT, **options)
+
+
 def test_include_prompt_and_long_text_keeps_its_end():
     scorer = sentiment(model_tokenizer_name=GPT2, include_prompt=True)
     rollouts = rollouts_of([" film"] * 3, ["A great", "An awful", "awful " * 600 + "great " * 510], [0, 1, 2])

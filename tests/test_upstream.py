@@ -10,7 +10,18 @@ import adaroll
 from patches import hub, series
 from patches.sources import read
 
-from .tiny import DEVICE, DISTILGPT2, HashScorer, assert_matches_oracle, assert_refused, build, random_prompts, real
+from .test_kept import KEPT
+from .tiny import (
+    DEVICE,
+    DISTILGPT2,
+    HashScorer,
+    assert_matches_oracle,
+    assert_refused,
+    batch,
+    build,
+    random_prompts,
+    real,
+)
 
 pytestmark = pytest.mark.unpatched
 
@@ -48,6 +59,15 @@ def test_the_hub_folder_honours_stop_strings(remote):
     assert tokenizer.decode(output[0]) == "One of the most"
     with adaroll.patched():
         assert torch.equal(model.generate(**options), output)
+
+
+def test_the_hub_folder_keeps_rollouts_as_the_patch_does(remote):
+    model, options = build("gpt2"), {**batch(random_prompts(4, 2)), **KEPT, "roll_out_scorer": HashScorer()}
+    torch.manual_seed(0)
+    output = model.generate(**options, max_new_tokens=6, num_return_sequences=3, **remote)
+    with adaroll.patched():
+        torch.manual_seed(0)
+        assert torch.equal(model.generate(**options, max_new_tokens=6, num_return_sequences=3), output)
 
 
 def test_the_hub_folder_refuses_bad_input(remote):

@@ -7,7 +7,7 @@ from transformers import StoppingCriteriaList, StopStringCriteria
 from adaroll import ClassifierRolloutScorer, KeywordRolloutScorer, RewardRolloutScorer, RolloutScorer, TextScorer
 from adaroll.search.generate import rollout_search
 from adaroll.search.sampling import search_samples
-from adaroll.search.settings import DEFAULTS, check_call, check_keywords
+from adaroll.search.settings import DEFAULTS, check_call, check_keywords, keywords_for_generate
 
 
 def _adopted(scorer):
@@ -24,6 +24,9 @@ def generate(model, generation_config=None, stopping_criteria=None, assistant_mo
     check_keywords(kwargs)
     scorer = _adopted(kwargs.pop("roll_out_scorer", None))
     sizes = {name: value for name in DEFAULTS if (value := kwargs.pop(name, None)) is not None}
+    changed, fields = keywords_for_generate(kwargs | sizes, generation_config, model.generation_config)
+    kwargs |= changed
+    sizes |= fields
     arguments = "inputs logits_processor prefix_allowed_tokens_fn negative_prompt_ids negative_prompt_attention_mask"
     forwarded = {name: kwargs.pop(name, None) for name in arguments.split()}
     mode = model._extract_generation_mode_kwargs(

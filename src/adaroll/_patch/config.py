@@ -5,14 +5,14 @@ from typing import Any
 
 from ..adaptive import AdaptiveLogitsWarper
 from ..search.sampling import LIBRARY_DEFAULTS, choice
-from ..search.settings import DEFAULTS, check_spelling, search_sizes
+from ..search.settings import DEFAULTS, check_spelling, search_fields
 from .sampling import ada_is_on
 from .switch import Method
 
 FIELDS = ("ada", *DEFAULTS)
 
 # Never saved: what the user chose (see sampling.py), and the mark of a call with a scorer (see generation.py).
-_PRIVATE = ("_chosen", "_rollout_call")
+_PRIVATE = ("_chosen", "_rollout_call", "_kept_beams")
 
 
 def _init(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
@@ -28,14 +28,27 @@ def _init(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
 def _validate(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
     if getattr(self, "roll_out_scorer", None) is not None:
         raise ValueError("`roll_out_scorer` cannot be part of a GenerationConfig. Pass it to `generate()` directly.")
-    search_sizes(self)
+    if search_fields(self)[2]:  # kept rollouts sample, and each returned sequence is a search of its own
+        self = copy.copy(self)
+        self.do_sample, self.num_return_sequences = True, 1
     if getattr(self, "ada", None) is not None:
         AdaptiveLogitsWarper(self.ada)
     return original(_sampling_spelled_out(self), *args, **kwargs)
 
 
 def _to_json_file(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
-    return original(_sampling_spelled_out(self), *args, **kwargs)
+    config = _sampling_spelled_out(self)
+    if search_fields(config)[2]:  # without the patch, the file has to load as it stands
+        config = copy.copy(config)
+        config.keep_rollouts = None
+        try:
+            config.validate()
+        except ValueError as error:
+            raise ValueError(
+                f"Without adaroll this config would not load. Pass that option to `generate`. {error}"
+            ) from None
+        config.keep_rollouts = True
+    return original(config, *args, **kwargs)
 
 
 def _sampling_spelled_out(config: Any) -> Any:

@@ -12,7 +12,7 @@ from .._compat import takes
 from ..adaptive import AdaptiveLogitsWarper
 from ..search.generate import contrastive_search, rollout_search
 from ..search.sampling import LIBRARY_DEFAULTS, choice
-from ..search.settings import check_call, check_forkable, check_keywords, conflict
+from ..search.settings import check_call, check_forkable, check_keywords, conflict, keywords_for_generate
 from . import switch
 from .sampling import ada_is_on, settle_sampling
 from .switch import Method
@@ -68,10 +68,17 @@ def _prepare_generation_config(original: Method, self: Any, generation_config: A
         check_forkable(self, {})
     if getattr(self.generation_config, "roll_out_scorer", None) is not None:
         self.generation_config.validate()
-    config, model_kwargs = original(self, generation_config, *args, **kwargs)
-
     has_scorer = call is not None and call.scorer is not None
+    changed, fields = (
+        keywords_for_generate(kwargs, generation_config, self.generation_config) if has_scorer else ({}, {})
+    )
+    kwargs |= changed
+    config, model_kwargs = original(self, generation_config, *args, **kwargs)
+    vars(config).update(fields)
+
     settle_sampling(config, self.generation_config, generation_config, kwargs, has_scorer)
+    if call is not None and not has_scorer and config.keep_rollouts:  # which let it pass as a config for kept rollouts
+        config.update(keep_rollouts=None)
     if call is not None and ada_is_on(config):
         call.needs_patch = True
     if call is not None and has_scorer:

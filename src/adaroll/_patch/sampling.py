@@ -1,6 +1,7 @@
 """Whether a call samples. The first case that fits decides:
 
     the call has                    `do_sample` chosen in the call    it samples
+    a scorer and `keep_rollouts`    True, or none                     yes; `keywords_for_generate` has chosen it
     a scorer                        any                               as `search_samples` says
     `ada` on                        True or False                     as chosen
     `ada` on from the model alone   no                                unless the model's own config chose False

@@ -8,6 +8,7 @@ from itertools import chain
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import torch
 
 from .generator import GeneratorInfo
@@ -120,6 +121,12 @@ class _Sum(RolloutScorer):
     def score(self, rollouts: Rollouts) -> torch.Tensor:
         weighted = [weight * checked_scores(part, rollouts).double() for weight, part in self.parts]
         return torch.stack(weighted).sum(0).clamp(max=self.max_score)  # a part's dtype may round its bound up
+
+
+def check_flags(**flags: Any) -> None:
+    for name, flag in flags.items():
+        if not isinstance(flag, bool | np.bool_):
+            raise TypeError(f"`{name}` has to be True or False, but is {flag!r}.")
 
 
 def check_integer(name: str, value: Any, least: int) -> None:

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch.nn.functional import logsigmoid
 
 from .chat import Conversation, conversation_of
-from .contract import Rollouts
+from .contract import Rollouts, check_flags
 from .generator import GeneratorInfo
-from .text import TextReader, check_flags, check_one_per_prompt
+from .text import TextReader, check_one_per_prompt
 from .text_model import TextModel
 
 
@@ -108,6 +108,7 @@ class ClassifierRolloutScorer(_ModelScorer):
         label: A name or an index. A classifier with one or two labels defaults to its last.
         sharp: Score 0 where the probability is above one half, and veto the rest.
         avoid: Use 1 - P(label).
+        confidence: A probability that is good enough. The score is clamped there, and that is its `max_score`.
         include_prompt: Classify the prompt and the continuation as one text.
         pair: Classify the last user message and the continuation as a pair, as an entailment model does.
         messages: For `pair`, one conversation for each prompt. By default they are read from the prompts.
@@ -127,6 +128,7 @@ class ClassifierRolloutScorer(_ModelScorer):
         sharp: bool = False,
         *,
         avoid: bool = False,
+        confidence: float = 1.0,
         include_prompt: bool = False,
         pair: bool | None = None,
         messages: Sequence[Sequence[dict[str, Any]]] | None = None,
@@ -138,7 +140,11 @@ class ClassifierRolloutScorer(_ModelScorer):
         **options: Any,
     ):
         check_flags(sharp=sharp, avoid=avoid, include_prompt=include_prompt)
-        super().__init__(model_tokenizer_name, messages, pair, weight, max_score=0.0)
+        if isinstance(confidence, bool) or not isinstance(confidence, (float, Real)) or not 0 < float(confidence) <= 1:
+            raise ValueError(f"`confidence` has to be a probability above 0, such as 0.99, but is {confidence!r}.")
+        if sharp and confidence != 1:
+            raise ValueError("`sharp` already counts one half as good enough. Remove it or `confidence`.")
+        super().__init__(model_tokenizer_name, messages, pair, weight, max_score=math.log(confidence))
         if messages is not None and not pair:
             raise ValueError("A classifier reads `messages` only with `pair=True`.")
         self.classifier = Classifier(label, clf_name, tokenizer, device, dtype, batch_size, options)
@@ -151,7 +157,7 @@ class ClassifierRolloutScorer(_ModelScorer):
             log_odds = -log_odds
         if self.sharp:
             return log_odds.masked_fill(log_odds <= 0, -math.inf).clamp(max=0)
-        return logsigmoid(log_odds)
+        return logsigmoid(log_odds).clamp(max=self.max_score)
 
 
 class RewardRolloutScorer(_ModelScorer):

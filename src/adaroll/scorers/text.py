@@ -7,12 +7,11 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 
 from .._compat import takes
-from .contract import Rollouts, RolloutScorer, as_scores, check_settings
+from .contract import Rollouts, RolloutScorer, as_scores, check_flags, check_settings
 from .generator import GeneratorInfo
 
 
@@ -42,12 +41,6 @@ def special_tokens_pattern(tokenizer: Any) -> re.Pattern[str]:
     added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
     longest_first = sorted({*added, *tokenizer.all_special_tokens}, key=lambda token: (-len(token), token))
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-
-
-def check_flags(**flags: Any) -> None:
-    for name, flag in flags.items():
-        if not isinstance(flag, bool | np.bool_):
-            raise TypeError(f"`{name}` has to be True or False, but is {flag!r}.")
 
 
 def check_one_per_prompt(name: str, items: Sequence[Any] | None, num_prompts: int | None) -> None:

@@ -29,7 +29,7 @@ class Extender:
         self.free_rows = pace.free_rows
         self.recent: RecentLogits | None = None
         # Between two reads, rows that have ended run on. A user's code must not see those, and only the host can tell.
-        self.passes_per_read = 1 if processors.has_callback or endings.stop_strings else pace.passes_per_read
+        self.passes_per_read = 1 if processors.has_callback or endings.by_text else pace.passes_per_read
 
     def children(self, parents: np.ndarray, tokens: np.ndarray) -> np.ndarray:
         """Each parent's child by this token, made if need be."""
@@ -160,10 +160,14 @@ def top_tokens(log_probs: torch.Tensor, count: int) -> tuple[torch.Tensor, torch
 
 def ranked_tokens(values: np.ndarray, tokens: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The host's half: the tokens, likeliest first, and their log-probabilities, which are -inf if they are banned."""
-    if np.isnan(values).any():
-        raise ValueError("The model's logits hold NaN or +inf. Try another dtype or `remove_invalid_values`.")
+    check_numbers(values)
     order = np.arange(len(values))[:, None], np.lexsort((tokens, -values))[:, :count]
     return tokens[order], np.where(values[order] > BANNED, values[order], -np.inf)
+
+
+def check_numbers(log_probs: np.ndarray) -> None:
+    if np.isnan(log_probs).any():
+        raise ValueError("The model's logits hold NaN or +inf. Try another dtype or `remove_invalid_values`.")
 
 
 def _merged(nodes: np.ndarray, passes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -27,7 +27,7 @@ class Judge:
         self.generator = generator
         self.tree = tree
         self.pad = pad
-        self.ceiling = float(scorer.max_score)
+        self.ceiling = self._least_best = float(scorer.max_score)
         self.device = prompt_ids.device
         self.known: dict[int, float] = {}
         self.prompts: tuple[torch.Tensor | None, torch.Tensor | None] = None, None
@@ -38,7 +38,7 @@ class Judge:
             prompt_mask = prompt_mask[:: len(prompt_mask) // len(prompt_ids), -prompt_ids.shape[1] :]
             self.prompts = prompt_ids.clone(), prompt_mask.clone()
 
-    def __call__(self, nodes: np.ndarray, ending: bool = False) -> np.ndarray:
+    def __call__(self, nodes: np.ndarray, ending: bool | np.ndarray = False) -> np.ndarray:
         """The score of each node's text. With `ending`, the texts end there even if the tree would let them go on."""
         finished = self.tree.ended[nodes] | ending
         keys = 2 * self.tree.serial[nodes] + finished
@@ -47,9 +47,15 @@ class Judge:
         if place_of:
             places = np.fromiter(place_of.values(), np.int64)
             scores = checked_scores(self.scorer, self._rollouts(nodes[places], finished[places]))
-            self.ceiling = max(self.ceiling, scores.new_tensor(self.scorer.max_score).item())  # its dtype may round up
+            rounded = scores.new_tensor(self.scorer.max_score).item()  # the scores' dtype may round it either way
+            self.ceiling = max(self.ceiling, rounded)
+            self._least_best = min(self._least_best, rounded)
             self.known.update(zip(place_of, scores.tolist()))
         return self._look_up(keys)
+
+    def is_best(self, scores: np.ndarray) -> np.ndarray:
+        """Which scores have reached the scorer's `max_score`."""
+        return scores >= self._least_best
 
     def _look_up(self, keys: np.ndarray) -> np.ndarray:
         return np.fromiter(map(self.known.get, keys.tolist(), repeat(np.nan)), np.float64, len(keys))

@@ -15,7 +15,7 @@ from transformers.generation.utils import (
 from .. import _compat
 from .devices import upload
 from .runners.rows import Rows, fork_cache
-from .tree import Tree
+from .tree import NONE, Tree
 
 
 @dataclass
@@ -83,6 +83,11 @@ class Recorder:
                 if getattr(self.config, "output_" + name.removeprefix("decoder_").removeprefix("cross_")):
                     self.fields[name] = (*self.fields.get(name, ()), value)
 
+    def stream(self, tokens: np.ndarray) -> None:
+        """Send tokens of the call's one sequence."""
+        for token in torch.from_numpy(tokens):
+            self.streamer.put(token[None])
+
     def plain_output(self, sequences: torch.Tensor) -> Any:
         kind = GenerateEncoderDecoderOutput if self.is_encoder_decoder else GenerateDecoderOnlyOutput
         return self._output(kind, sequences)
@@ -104,3 +109,40 @@ class Recorder:
         if self.streamer is not None:
             self.streamer.end()
         return kind(sequences=sequences, **self.fields) if self.config.return_dict_in_generate else sequences
+
+
+class DrawnSteps:
+    """For a strategy that knows its real steps only at the end: what the model said before each token in the tree."""
+
+    def __init__(self, recorder: Recorder):
+        self.recorder = recorder
+        self.tree = recorder.tree
+        self.by_serial: dict[int, Any] = {}
+
+    def add(
+        self, nodes: np.ndarray, rows: np.ndarray, scores: torch.Tensor, logits: torch.Tensor, internals: Any
+    ) -> None:
+        config = self.recorder.config
+        wanted = scores if config.output_scores else scores[:, :0], logits if config.output_logits else logits[:, :0]
+        by_row = {row: (*(each[[row]] for each in wanted), internals(np.array([row]))) for row in set(rows.tolist())}
+        self.by_serial.update(zip(self.tree.serial[nodes].tolist(), map(by_row.get, rows.tolist())))
+
+    def forget_freed(self) -> None:
+        alive = set(self.tree.serial.tolist())
+        self.by_serial = {serial: step for serial, step in self.by_serial.items() if serial in alive}
+
+    def record(self, nodes: np.ndarray) -> None:
+        """Record the steps that led to these nodes, a row for each. One that has ended borrows the longest's."""
+        paths = self.tree.paths(nodes)
+        paths = np.where(paths == NONE, paths[self.tree.depth[nodes].argmax()], paths)
+        for serials in self.tree.serial[paths.T].tolist():
+            self.recorder.record(*_joined([self.by_serial[serial] for serial in serials]))
+
+
+def _joined(items: list[Any]) -> Any:
+    """Equally nested containers of tensors, as one whose tensors are concatenated."""
+    if isinstance(items[0], dict):
+        return {name: _joined([item[name] for item in items]) for name in items[0]}
+    if isinstance(items[0], tuple):
+        return tuple(_joined(list(parts)) for parts in zip(*items))
+    return None if items[0] is None else torch.cat(items)

@@ -30,21 +30,46 @@ _STATELESS = (
     logits_process.SuppressTokensAtBeginLogitsProcessor,
     logits_process.SuppressTokensLogitsProcessor,
 )
+# These keep none either, but greedy rollouts leave them out. By name, since not every release has them all.
+_STATELESS_WHEN_SAMPLING = {
+    *(f"{kind}LogitsWarper" for kind in "Adaptive Epsilon Eta MinP Temperature TopH TopK TopP Typical".split()),
+    "LogitNormalization",
+    "WatermarkLogitsProcessor",
+}
 
 BANNED = -1e8  # a log-probability below this stands for -inf, which `remove_invalid_values` and others make finite
+
+
+def _is_known(processor: Any, samples_rollouts: bool) -> bool:
+    """Whether this is one of upstream's processors, or our warper, and belongs in rollouts."""
+    return type(processor) in _STATELESS or samples_rollouts and type(processor).__name__ in _STATELESS_WHEN_SAMPLING
 
 
 class Processors:
     """`all` the call's processors act on real steps, in upstream's layout. Stateless ones act in rollouts too."""
 
-    def __init__(self, processors: Any, prompt_ids: torch.Tensor, num_beams: int, rows_per_prompt: int):
+    def __init__(
+        self,
+        processors: Any,
+        prompt_ids: torch.Tensor,
+        num_beams: int,
+        rows_per_prompt: int,
+        samples_rollouts: bool = False,
+    ):
         self.all = processors
         self.prompt_ids = prompt_ids
         self.rows_per_prompt = rows_per_prompt
         self.on_logits = num_beams == 1  # as upstream, whose beam search gives them log-probabilities
-        self.stateless = [each for each in processors if getattr(each, "stateless", type(each) in _STATELESS)]
+        self.stateless = [each for each in processors if getattr(each, "stateless", _is_known(each, samples_rollouts))]
+        if samples_rollouts and (others := [each for each in processors if each not in self.stateless]):
+            raise ValueError(
+                f"`keep_rollouts` cannot be used with {type(others[0]).__name__}, which may keep state between calls. "
+                "Give it `stateless = True` if it keeps none, or use `prefix_allowed_tokens_fn`."
+            )
         has_prefix_function = any(type(each) is logits_process.PrefixConstrainedLogitsProcessor for each in processors)
-        self.has_callback = has_prefix_function or any(type(each) not in _STATELESS for each in self.stateless)
+        self.has_callback = has_prefix_function or not all(
+            _is_known(each, samples_rollouts) for each in self.stateless
+        )
         self.same_in_rollouts = len(self.stateless) == len(processors) and not has_prefix_function
 
         # Laid out anew for real steps too, because some releases give repeated rows the wrong prompt.
@@ -136,21 +161,24 @@ class _AllowedTokens:
 
 
 class Endings:
-    """`all` the call's stopping criteria: EOS, stop strings and length, which end rollouts too, and the `others`."""
+    """`all` the call's stopping criteria: EOS, length and those `by_text`, which end rollouts too, and the `others`.
 
-    def __init__(self, criteria: Any, prompt_ids: torch.Tensor):
+    Stop strings end every rollout. A user's criteria end only those that are sampled, whose tokens are real ones.
+    """
+
+    def __init__(self, criteria: Any, prompt_ids: torch.Tensor, samples_rollouts: bool = False):
         self.all = criteria
         self.prompt_ids = prompt_ids
-        self.stop_strings = stopping_criteria.StoppingCriteriaList()
+        self.by_text = stopping_criteria.StoppingCriteriaList()
         self.others = stopping_criteria.StoppingCriteriaList()
         eos, max_length = set(), int(criteria.max_length)
         for criterion in criteria:
             if type(criterion) is stopping_criteria.EosTokenCriteria:
                 eos.update(criterion.eos_token_id.flatten().tolist())
-            elif type(criterion) is stopping_criteria.StopStringCriteria:
-                self.stop_strings.append(criterion)
             elif type(criterion) is stopping_criteria.MaxLengthCriteria:
                 max_length = min(max_length, int(criterion.max_length))
+            elif type(criterion) is stopping_criteria.StopStringCriteria or samples_rollouts:
+                self.by_text.append(criterion)
             else:
                 self.others.append(criterion)
         self.eos = np.array(sorted(eos), np.int64)
@@ -160,10 +188,10 @@ class Endings:
         """Whether each token ends its parent's text."""
         depths = tree.depth[parents]
         ends = (depths + 1 >= self.max_new_tokens) | (tokens[:, None] == self.eos).any(1)
-        for depth in np.unique(depths) if self.stop_strings else ():
+        for depth in np.unique(depths) if self.by_text else ():
             rows = depths == depth
             generated = np.concatenate([tree.continuations(parents[rows]), tokens[rows, None]], axis=1)
             prompts = self.prompt_ids[tree.prompt[parents[rows]]]
             ids = torch.cat([prompts, upload(generated, prompts.device)], dim=1)
-            ends[rows] |= self.stop_strings(ids, None).cpu().numpy()
+            ends[rows] |= self.by_text(ids, None).cpu().numpy()
         return ends

@@ -9,12 +9,13 @@ import torch
 from transformers import GenerationMixin
 
 from .. import _compat
-from ..scorers.contract import RolloutScorer, check_integer, check_settings
+from ..scorers.contract import RolloutScorer, check_flags, check_integer, check_settings
 from ..scorers.generator import GeneratorInfo
 from .runners.positions import fixed_rotary_length
 from .runners.rows import TEXT_INPUTS
+from .sampling import choice
 
-DEFAULTS = {"branching_factor": 20, "rollout_length": 5}
+DEFAULTS = {"branching_factor": 20, "rollout_length": 5, "keep_rollouts": False}
 MAX_BRANCHES = 65_536
 _SPELLINGS = {name.replace("_", ""): name for name in ("roll_out_scorer", *DEFAULTS)}
 
@@ -38,6 +39,7 @@ class Settings:
     num_beams: int
     branching_factor: int
     rollout_length: int
+    keep_rollouts: bool
     num_return_sequences: int
     do_sample: bool
     length_penalty: float
@@ -46,19 +48,23 @@ class Settings:
     @classmethod
     def of(cls, config: Any) -> "Settings":
         """From a prepared `GenerationConfig`. Raises unless the search can run with them."""
-        check_integer("num_beams", config.num_beams, least=1)
+        num_beams = getattr(config, "_kept_beams", config.num_beams)
+        check_integer("num_beams", num_beams, least=1)
         check_integer("num_return_sequences", config.num_return_sequences, least=1)
-        branching_factor, rollout_length = search_sizes(config)
-        if config.num_beams * branching_factor > MAX_BRANCHES:
+        branching_factor, rollout_length, keep_rollouts = search_fields(config)
+        if keep_rollouts and rollout_length == 0:
+            raise conflict("`rollout_length=0`, which leaves nothing to keep", option="keep_rollouts")
+        if num_beams * branching_factor > MAX_BRANCHES:
             raise ValueError(
                 f"`num_beams` * `branching_factor` has to be at most {MAX_BRANCHES:,}. Lower one of them."
             )
         if config.num_return_sequences > config.num_beams and not config.do_sample:
             raise ValueError("`num_return_sequences` is more than `num_beams`. Raise that, or pass `do_sample=True`.")
         return cls(
-            num_beams=int(config.num_beams),
+            num_beams=int(num_beams),
             branching_factor=branching_factor,
             rollout_length=rollout_length,
+            keep_rollouts=keep_rollouts,
             num_return_sequences=int(config.num_return_sequences),
             do_sample=bool(config.do_sample),
             length_penalty=float(config.length_penalty),
@@ -66,23 +72,53 @@ class Settings:
         )
 
     @property
+    def upstream_beams(self) -> int:
+        """The `num_beams` that `generate` prepared for. See `keywords_for_generate`."""
+        return 1 if self.keep_rollouts else self.num_beams
+
+    @property
     def rows_per_prompt(self) -> int:
         """How often `generate` has repeated each prompt."""
-        return max(self.num_beams, self.num_return_sequences)
+        return max(self.upstream_beams, self.num_return_sequences)
+
+    @property
+    def texts_per_prompt(self) -> int:
+        """How many different texts the searches of one prompt may hold from one step to the next."""
+        return self.searches_per_prompt * self.num_beams * (self.branching_factor if self.keep_rollouts else 1)
 
     @property
     def searches_per_prompt(self) -> int:
-        return self.rows_per_prompt // self.num_beams
+        return self.rows_per_prompt // self.upstream_beams
 
 
-def search_sizes(config: Any) -> tuple[int, int]:
-    """`branching_factor` and `rollout_length` of a config: checked, and defaulted where unset."""
-    sizes = []
-    for (name, default), least in zip(DEFAULTS.items(), (1, 0)):
-        value = getattr(config, name, None)
-        sizes.append(default if value is None else value)
-        check_integer(name, sizes[-1], least)
-    return int(sizes[0]), int(sizes[1])
+def search_fields(config: Any) -> tuple[int, int, bool]:
+    """`branching_factor`, `rollout_length` and `keep_rollouts` of a config: checked, and defaulted where unset."""
+    values = {name: getattr(config, name, None) for name in DEFAULTS}
+    branching_factor, rollout_length, keep = (
+        DEFAULTS[name] if value is None else value for name, value in values.items()
+    )
+    check_integer("branching_factor", branching_factor, least=1)
+    check_integer("rollout_length", rollout_length, least=0)
+    check_flags(keep_rollouts=keep)
+    return int(branching_factor), int(rollout_length), bool(keep)
+
+
+def keywords_for_generate(keywords: dict[str, Any], passed: Any, stored: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What to change in the keywords of a call with a scorer, and what to set on the config that is made from them.
+
+    Kept rollouts need `generate` to prepare for sampling with one beam, so their own number of beams goes around it.
+    """
+
+    def first_given(name: str, default: Any) -> Any:
+        values = keywords.get(name), getattr(passed, name, None), getattr(stored, name, None)
+        return next((value for value in values if value is not None), default)
+
+    check_flags(keep_rollouts=(keep := first_given("keep_rollouts", False)))
+    if not keep:
+        return {}, {}
+    if choice(passed, "do_sample", keywords) is False:
+        raise conflict("`do_sample=False`, since it samples its rollouts", option="keep_rollouts")
+    return {"num_beams": 1, "do_sample": True}, {"keep_rollouts": True, "_kept_beams": first_given("num_beams", 1)}
 
 
 def check_spelling(names: Iterable[str]) -> None:
@@ -97,7 +133,7 @@ def check_keywords(kwargs: dict[str, Any], custom_generate: Any = None) -> None:
     check_spelling(kwargs)
     if kwargs.get("roll_out_scorer") is None:
         for name in DEFAULTS:
-            if kwargs.get(name) is not None:
+            if kwargs.get(name) is not None and kwargs[name] is not False:
                 raise ValueError(
                     f"`{name}` does nothing without a scorer. Pass `roll_out_scorer`, or remove `{name}`."
                 )

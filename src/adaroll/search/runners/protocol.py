@@ -20,7 +20,7 @@ class Runner(Protocol):
         """How many rows one run should have at most."""
 
     def start(self, nodes: np.ndarray, sizes: list[int]) -> None:
-        """Begin at distinct nodes whose parents it holds. Pass j will have the first `sizes[j]` rows."""
+        """Begin at nodes whose parents it holds. Pass j will have the first `sizes[j]` rows."""
 
     def step(self, tokens: torch.Tensor) -> torch.Tensor:
         """Run each row's next token, at first its node's own. Returns float32 logits, shape (rows, vocabulary)."""

@@ -1,0 +1,143 @@
+"""Sample rollouts and keep the winners whole.
+
+After chunk-level beam search (Zhou et al., "Weak-to-Strong Search", 2024) and blockwise controlled decoding (Mudgal et
+al., 2024).
+"""
+
+import math
+
+import numpy as np
+
+from ..draw import Sampler
+from ..extend import Extender
+from ..judge import Judge
+from ..output import DrawnSteps, Recorder, Results
+from ..settings import Settings
+from ..tree import NONE
+from .ranking import by_row
+
+ROW = np.dtype(
+    [
+        ("node", np.int64),
+        ("log_prob", np.float64),
+        ("score", np.float64),
+        ("finished", bool),
+        ("out", bool),  # an earlier row has finished at `max_score`, so this one cannot win
+    ]
+)
+
+
+class KeptRolloutSearch:
+    """The searches of one call, in lockstep. `rows` has shape (searches, N), and a row's column is its place."""
+
+    def __init__(self, settings: Settings, extender: Extender, judge: Judge, recorder: Recorder):
+        self.settings = settings
+        self.judge = judge
+        self.recorder = recorder
+        self.tree = extender.tree
+        self.free_rows = extender.free_rows
+        self.rollout_length = min(settings.rollout_length, extender.endings.max_new_tokens)
+        self.steps = DrawnSteps(recorder) if recorder.wants_steps else None
+        self.sampler = Sampler(extender, recorder.prompts, self.steps.add if self.steps else None)
+
+        roots = self.tree.roots.repeat(settings.searches_per_prompt)
+        self.rows = np.zeros((len(roots), settings.num_beams * settings.branching_factor), ROW)
+        self.rows["node"] = roots[:, None]
+        self.needed = np.full(len(roots), settings.num_beams)  # how many rows each search used in its last step
+        self.streamed = 0
+
+    def run(self) -> Results:
+        while (is_open := self._is_open()).any():
+            self._keep(is_open, counted=self._draw(is_open))
+            self._free_losers()
+            if self.recorder.streamer is not None:
+                self._stream()
+        return self._results()
+
+    def _is_open(self) -> np.ndarray:
+        return ~self.rows["finished"] & ~self.rows["out"]
+
+    def _draw(self, is_open: np.ndarray) -> np.ndarray:
+        """Draw and score, in waves if the scorer has a bound. Returns which rows count in this step."""
+        drawn = np.zeros_like(is_open)
+        counted = is_open
+        size = self.needed if self.judge.ceiling < math.inf else is_open.sum(1)
+        while (waiting := counted & ~drawn).any():
+            wave = waiting & (waiting.cumsum(1) <= size[:, None])
+            self._draw_rows(*wave.nonzero())
+            drawn |= wave
+            counted = is_open & self._before_the_cut(drawn)
+            size = np.maximum(drawn.sum(1), self.free_rows // waiting.any(1).sum())
+        self.needed = np.maximum(counted.sum(1), 1)
+        return counted
+
+    def _draw_rows(self, searches: np.ndarray, places: np.ndarray) -> None:
+        rows = self.rows[searches, places]
+        chunks = math.ceil(len(rows) / self.sampler.runner.max_rows)
+        for chunk in np.array_split(rows, chunks):  # views of `rows`
+            nodes, log_probs, stuck = self.sampler.draw(chunk["node"], self.rollout_length)
+            if (self.tree.depth[nodes] == 0).any():
+                raise ValueError("The logits processors allow no first token. Loosen the call's constraints.")
+            chunk["node"] = nodes
+            chunk["log_prob"] += log_probs
+            chunk["finished"] = self.tree.ended[nodes] | stuck
+        rows["score"] = self.judge(rows["node"], ending=rows["finished"])
+        self.rows[searches, places] = rows
+
+    def _before_the_cut(self, drawn: np.ndarray) -> np.ndarray:
+        """The places up to the B-th unfinished row at `max_score`, or to the first finished one."""
+        at_best = drawn & self.judge.is_best(self.rows["score"])
+        going_on, finished = at_best & ~self.rows["finished"], at_best & self.rows["finished"]
+        return (going_on.cumsum(1) - going_on < self.settings.num_beams) & (finished.cumsum(1) - finished == 0)
+
+    def _keep(self, was_open: np.ndarray, counted: np.ndarray) -> None:
+        """Let the best rows go on, and turn the other unfinished ones into copies of them."""
+        rows, size = self.rows, self.settings.num_beams
+        rows["finished"] &= ~was_open | counted  # what was drawn beyond the cut is ignored
+        at_best = counted & self.judge.is_best(rows["score"])
+        won = at_best & rows["finished"]
+        rows["out"] |= won.cumsum(1) - won > 0
+        running = counted & ~rows["finished"]
+
+        # Best first, and then by place. A text is distinct where its node stands for the first time.
+        order = np.lexsort((-rows["score"], ~running))
+        by_text = by_row(rows, np.lexsort((rows["node"], -rows["score"], ~running)))
+        is_distinct = np.arange(rows.shape[1]) < running.sum(1)[:, None]
+        is_distinct[:, 1:] &= by_text["node"][:, 1:] != by_text["node"][:, :-1]
+        bar = np.where(is_distinct & (is_distinct.cumsum(1) <= size), by_text["score"], np.inf).min(1)
+        has_enough_at_best = (at_best & running).sum(1) == size
+        goes_on = running & np.where(has_enough_at_best[:, None], at_best, rows["score"] >= bar[:, None])
+
+        is_copy = self._is_open() & ~goes_on
+        turn = (is_copy.cumsum(1) - 1) % np.maximum(goes_on.sum(1), 1)[:, None]
+        rows[is_copy] = by_row(rows, by_row(order, turn))[is_copy]
+
+    def _can_win(self) -> np.ndarray:
+        """The open rows, and each search's best finished one."""
+        is_done = self.rows["finished"] & ~self.rows["out"]
+        best = np.lexsort((-self.rows["score"], ~is_done))[:, :1]
+        return self._is_open() | is_done & (np.arange(self.rows.shape[1]) == best)
+
+    def _free_losers(self) -> None:
+        can_win = self._can_win()
+        self.rows["node"][~can_win] = NONE
+        self.tree.keep(subtrees=np.zeros(0, np.int64), others=self.rows["node"][can_win])
+        if self.steps:
+            self.steps.forget_freed()
+        if (is_open := self._is_open()).any():
+            self.sampler.commit(self.rows["node"][is_open], self.rollout_length)
+
+    def _stream(self) -> None:
+        """Send the tokens that every row that can still win shares."""
+        paths = self.tree.paths(self.rows["node"][self._can_win()])
+        shared = paths[0, (paths == paths[0]).all(0)]
+        self.recorder.stream(self.tree.token[shared[self.streamed :]])
+        self.streamed = len(shared)
+
+    def _results(self) -> Results:
+        best = self.rows[self._can_win()]
+        lengths = self.tree.depth[best["node"]]
+        if self.steps:
+            self.steps.record(best["node"])
+        rows = np.where(np.arange(lengths.max()) < lengths[:, None], np.arange(len(best))[:, None], -1)
+        return Results(best["node"], rows, best["log_prob"] / lengths**self.settings.length_penalty, best["score"])
