@@ -9,7 +9,7 @@ fork=$scratch/transformers
 export PYTHONPATH=$fork/src
 
 echo "Our behaviour tests, with adaroll absent"
-TEST_SUBJECT=transformers "$python" -m pytest -q -n 2 -m "not addon" tests/test_{adaptive,constraints,errors,kept,models,search}.py
+TEST_SUBJECT=transformers "$python" -m pytest -q -n 2 -m "not addon" tests/test_{adaptive,constraints,errors,kept,models,search,trace}.py
 
 echo "adaroll's patch on top of the series"
 "$python" -m pytest -q tests/test_native.py tests/test_adaptive.py -k "not TestWarper"

@@ -20,8 +20,11 @@ class Tree:
         (self.folder / path).write_text(text, encoding="utf-8")
         self.changed.add(path)
 
+    def replace(self, path, old, new):
+        self.write(path, replaced(read(self.folder / path), old, new))
+
     def insert(self, path, before, text):
-        self.write(path, replaced(read(self.folder / path), before, text + before))
+        self.replace(path, before, text + before)
 
     def create(self, path, text):
         licence = read(self.folder / WARPERS).split("\n\n")[0].split("\n", 1)[1]
@@ -160,6 +163,8 @@ def add_rollouts(tree):
             How many tokens each branch is continued greedily before it is scored. 5 if unset.
         keep_rollouts (`bool`, *optional*):
             Whether to sample the rollouts and keep the `num_beams` best whole, in place of one token of greedy ones.
+        output_trace (`bool`, *optional*):
+            Whether to return every candidate and its fate, what the search cost, and why it stopped.
 
 """,
     )
@@ -168,7 +173,7 @@ def add_rollouts(tree):
         "        self.use_mtp = ",
         "".join(
             f'        self.{name} = kwargs.pop("{name}", None)\n'
-            for name in ("branching_factor", "rollout_length", "keep_rollouts")
+            for name in ("branching_factor", "rollout_length", "keep_rollouts", "output_trace")
         ),
     )
     tree.insert(CONFIG, '            "streamer",\n', '            "roll_out_scorer",\n')
@@ -213,6 +218,11 @@ def add_rollouts(tree):
             check_call(self, roll_out_scorer, generation_config, {**model_kwargs, **generation_mode_kwargs})
 
 """,
+    )
+    refusal = 'GenerationMode.BEAM_SEARCH and "streamer" in generation_mode_kwargs'
+    tree.replace(UTILS, refusal, refusal + ' and "roll_out_scorer" not in generation_mode_kwargs')
+    tree.replace(
+        UTILS, "streamer.put(input_ids.cpu())", "streamer.put(input_ids[:: generation_config.num_beams].cpu())"
     )
     tree.insert(
         UTILS,

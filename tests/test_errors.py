@@ -2,10 +2,11 @@
 
 import copy
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import GenerationConfig, TextStreamer
+from transformers import GenerationConfig
 
 from .subject import RolloutScorer
 from .tiny import SEARCH, Constant, HashScorer, assert_refused, batch, build, random_prompts, shared_model
@@ -37,8 +38,9 @@ REFUSED = [
     ("custom_generate", {"custom_generate": "some/folder"}),
     ("paged", {"cache_implementation": "paged"}),
     ("FSDP and DeepSpeed ZeRO-3", {"synced_gpus": True}),
-    ("streamer", {"streamer": TextStreamer(None), "num_beams": 2}),
-    ("streamer", {"streamer": TextStreamer(None), "num_beams": 2, "do_sample": True}),
+    ("streamer", {"streamer": SimpleNamespace(put=len), "num_beams": 2, "num_return_sequences": 2}),
+    ("return_dict_in_generate", {"output_trace": True}),
+    ("output_trace", {"output_trace": "yes", "return_dict_in_generate": True}),
 ]
 
 

@@ -1,6 +1,5 @@
 """Kept rollouts: their law against a scalar oracle's and against closed forms, and their place in `generate`."""
 
-import itertools
 import math
 import random
 from collections import Counter
@@ -232,24 +231,6 @@ def test_a_stopping_criterion_and_a_dead_end_finish_a_row():
         assert output.rollout_scores.tolist() == [1 - len(text) for text in texts]
     with pytest.raises(ValueError, match="no first token"):
         shared_model("gpt2").generate(**options, logits_processor=[Only(5)])
-
-
-def test_a_streamer_gets_the_winner_while_the_search_runs():
-    events = []
-
-    class Streamer:
-        def put(self, tokens):
-            events.extend(tokens.flatten().tolist())
-
-        def end(self):
-            events.append("end")
-
-    scorer = ByText(lambda tokens, finished: events.append("scored") or sum(tokens))
-    output = shared_model("gpt2").generate(
-        **batch([[5]]), **KEPT, roll_out_scorer=scorer, streamer=Streamer(), max_new_tokens=20
-    )
-    assert [event for event in events if event != "scored"] == [*output[0].tolist(), "end"]
-    assert [key for key, _ in itertools.groupby(events, lambda event: event == "scored")].count(True) > 2
 
 
 @pytest.mark.parametrize(

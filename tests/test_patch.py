@@ -97,6 +97,7 @@ def test_fields_are_saved_and_loaded(tmp_path, from_model_config):
     config.save_pretrained(tmp_path)
     loaded = GenerationConfig.from_pretrained(tmp_path)
     assert (loaded.ada, loaded.branching_factor, loaded.rollout_length) == (0.25, 7, 0)
+    assert loaded.do_sample  # upstream would keep unknown fields too, but would not add this
     loaded.update(ada=None, branching_factor=None, rollout_length=None, temperature=1.0)
     loaded.save_pretrained(tmp_path)
     assert json.loads(file.read_text()).keys() <= {

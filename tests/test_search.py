@@ -200,18 +200,3 @@ def test_a_sequence_that_a_criterion_ends_has_the_score_of_its_own_text(beams):
     assert torch.equal(
         shared_model("gpt2").generate(**options, roll_out_scorer=HashScorer()).sequences, output.sequences
     )
-
-
-def test_a_streamer_gets_the_committed_tokens():
-    class Streamer(list):
-        put = list.append
-
-        def end(self):
-            self.append("end")
-
-    streamer = Streamer()
-    output = shared_model("gpt2").generate(
-        **batch(random_prompts(4)), roll_out_scorer=HashScorer(), max_new_tokens=5, streamer=streamer
-    )
-    assert streamer.pop() == "end"
-    assert torch.cat([piece.flatten() for piece in streamer]).tolist() == output[0].tolist()

@@ -11,6 +11,7 @@ from patches import hub, series
 from patches.sources import read
 
 from .test_kept import KEPT
+from .test_trace import TRACED, Streamer
 from .tiny import (
     DEVICE,
     DISTILGPT2,
@@ -68,6 +69,14 @@ def test_the_hub_folder_keeps_rollouts_as_the_patch_does(remote):
     with adaroll.patched():
         torch.manual_seed(0)
         assert torch.equal(model.generate(**options, max_new_tokens=6, num_return_sequences=3), output)
+
+
+@pytest.mark.parametrize("keep_rollouts", [False, True])
+def test_the_hub_folder_streams_and_traces(remote, keep_rollouts):
+    options = {**TRACED, "keep_rollouts": keep_rollouts, "roll_out_scorer": HashScorer(), "streamer": Streamer()}
+    output = build("gpt2").generate(**batch(random_prompts(4)), **options, **remote)
+    assert options["streamer"] == [*output.sequences[0].tolist(), "end"]
+    assert output.trace.stop_reasons == ["length"]
 
 
 def test_the_hub_folder_refuses_bad_input(remote):

@@ -47,9 +47,11 @@ def generate(model, generation_config=None, stopping_criteria=None, assistant_mo
 
     def search(model, input_ids, inputs_tensor, **rest):
         vars(rest["generation_config"]).update(sizes)
+        if streamer is not None:
+            streamer.put(input_ids[:: rest["generation_config"].num_beams].cpu())
         return rollout_search(model, input_ids, roll_out_scorer=scorer, inputs_tensor=inputs_tensor, **mode, **rest)
 
-    forwarded.update(generation_config=generation_config, stopping_criteria=criteria, streamer=streamer)
+    forwarded.update(generation_config=generation_config, stopping_criteria=criteria)
     return model.generate(custom_generate=search, **forwarded, **kwargs)
 
 

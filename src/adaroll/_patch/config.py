@@ -28,7 +28,7 @@ def _init(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
 def _validate(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
     if getattr(self, "roll_out_scorer", None) is not None:
         raise ValueError("`roll_out_scorer` cannot be part of a GenerationConfig. Pass it to `generate()` directly.")
-    if search_fields(self)[2]:  # kept rollouts sample, and each returned sequence is a search of its own
+    if search_fields(self)["keep_rollouts"]:  # kept rollouts sample, and each returned sequence is a search of its own
         self = copy.copy(self)
         self.do_sample, self.num_return_sequences = True, 1
     if getattr(self, "ada", None) is not None:
@@ -38,7 +38,7 @@ def _validate(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _to_json_file(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
     config = _sampling_spelled_out(self)
-    if search_fields(config)[2]:  # without the patch, the file has to load as it stands
+    if search_fields(config)["keep_rollouts"]:  # without the patch, the file has to load as it stands
         config = copy.copy(config)
         config.keep_rollouts = None
         try:

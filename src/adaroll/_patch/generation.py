@@ -31,6 +31,7 @@ class _Call(UserDict[str, Any]):
         super().__init__(mode_kwargs)
         self.scorer = scorer
         self.inputs: Any = None
+        self.hidden_beams = 0  # `num_beams`, while `generate` is told that there is one
         self.needs_patch = scorer is not None
         self.changes = switch.current()
 
@@ -87,10 +88,23 @@ def _prepare_generation_config(original: Method, self: Any, generation_config: A
     return config, model_kwargs
 
 
+def _validate_generation_mode(
+    original: Method, self: Any, generation_mode: Any, generation_config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    config = generation_config
+    call = getattr(config, "_rollout_call", None)
+    if call is not None and "streamer" in call and config.num_beams > 1:
+        # `generate` would refuse the streamer, and send it the prompt once for each beam. The search needs one copy.
+        call.hidden_beams, config.num_beams = config.num_beams, 1
+        generation_mode = config.get_generation_mode()
+    return original(self, generation_mode, config, *args, **kwargs)
+
+
 def _get_logits_processor(original: Method, self: Any, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
     call = getattr(generation_config, "_rollout_call", None)
     if call is not None:
         call.inputs = kwargs.get("encoder_input_ids")
+        generation_config.num_beams = call.hidden_beams or generation_config.num_beams
     if not ada_is_on(generation_config) or not (generation_config.do_sample or call is not None):
         return original(self, generation_config, *args, **kwargs)
 
@@ -141,6 +155,7 @@ def _load_custom_generate(original: Method, self: Any, *args: Any, **kwargs: Any
 WRAPPERS: dict[str, Method] = {
     "_extract_generation_mode_kwargs": _extract_generation_mode_kwargs,
     "_prepare_generation_config": _prepare_generation_config,
+    "_validate_generation_mode": _validate_generation_mode,
     "_get_logits_processor": _get_logits_processor,
     "_get_deprecated_gen_repo": _get_deprecated_gen_repo,
     "_sample": _decode,

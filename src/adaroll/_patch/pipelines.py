@@ -38,6 +38,8 @@ def _forward(original: Method, self: Any, model_inputs: Any, **params: Any) -> A
     options = _pop_options(self, params)
     is_nested = "generate_kwargs" in params or takes(self._forward, "generate_kwargs")
     generate_kwargs = options | ((params.get("generate_kwargs") or {}) if is_nested else params)
+    if generate_kwargs.get("output_trace"):
+        raise ValueError("A pipeline would drop the trace. Pass `output_trace` to `model.generate`.")
     has_scorer = generate_kwargs.get("roll_out_scorer") is not None
     if not options and not has_scorer:
         return original(self, model_inputs, **params)

@@ -1,5 +1,7 @@
 """What a scorer may know about the model that generates."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,7 +19,16 @@ class GeneratorInfo:
     def __init__(self, model: Any, tokenizer: Any = None):
         self.device: torch.device = model.device
         self.is_encoder_decoder: bool = model.config.is_encoder_decoder
+        self._scratch: dict[Any, Any] | None = None  # during a search, what each scorer keeps until its end
         self._model, self._given_tokenizer = model, tokenizer
+
+    @contextmanager
+    def _searching(self) -> Iterator[None]:
+        self._scratch = {}
+        try:
+            yield
+        finally:
+            self._scratch = None
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -44,7 +44,7 @@ class _ModelScorer(TextReader):
             answers = [{"role": "assistant", "content": text} for text in continuations]
             chats = [[*chat, answer] for chat, answer in zip(self._conversations(rollouts), answers)]
             rows = [model.encoder.conversation(chat) for chat in chats]
-        return model.logits(rows, rollouts.generator.device if rollouts.generator else None).double()
+        return model.logits(rows, rollouts).double()
 
     def _conversations(self, rollouts: Rollouts) -> list[Conversation]:
         """The messages that each row answers."""

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 from .._compat import takes
+from ..search.runners.positions import fixed_rotary_length
 from .checkpoint import load_model, load_tokenizer, window_of
-from .contract import check_integer
+from .contract import Rollouts, check_integer
 from .encoding import Encoded, Encoder
+from .prefixes import PrefixCache, can_cache_prefixes
 
 _CPU_PADDING = 48  # tokens in one batch. On a CPU, more of them cost more than another pass
 _moving_lock = threading.Lock()
@@ -49,21 +51,37 @@ class TextModel:
         self.encoder = Encoder(self.tokenizer, window_of(model, self.tokenizer))
         self.pad = getattr(model.config.get_text_config(), "pad_token_id", None)
         self.batch_size = 1 if self.pad is None else batch_size  # a decoder needs the pad id to take a batch
-        unwrapped = self.model.get_base_model() if hasattr(model, "peft_type") else model
-        self.forward_options = {"use_cache": False} if takes(unwrapped.forward, "use_cache") else {}
+        self.unwrapped: Any = self.model.get_base_model() if hasattr(model, "peft_type") else model
+        self.forward_options = {"use_cache": False} if takes(self.unwrapped.forward, "use_cache") else {}
 
     @torch.no_grad()
-    def logits(self, rows: Sequence[Encoded], generator_device: torch.device | None = None) -> torch.Tensor:
+    def logits(self, rows: Sequence[Encoded], rollouts: Rollouts | None = None) -> torch.Tensor:
         """Shape (len(rows), labels), on the CPU. Each distinct row runs once, beside rows of similar length."""
         if not rows:
             return torch.empty(0, self.model.config.num_labels, device="cpu")
-        follows = self.follows_generator and generator_device is not None and generator_device.type != "meta"
-        self._place(generator_device if follows else self.model.device)
+        generator = rollouts.generator if rollouts else None
+        if self.follows_generator and generator is not None and generator.device.type != "meta":
+            self._place(generator.device)
+        else:
+            self._place(self.model.device)
+
+        if rollouts and generator and generator._scratch is not None and self._can_use_prefixes(rows):
+            if self not in generator._scratch:
+                generator._scratch[self] = PrefixCache(self.unwrapped)
+            return generator._scratch[self].logits([ids for ids, _ in rows], rollouts.prompt_index.tolist())
 
         logits: dict[Encoded, torch.Tensor] = {}
         for batch in self._batches(sorted(dict.fromkeys(rows), key=_length)):
             logits.update(zip(batch, self._forward(batch)))
         return torch.stack([logits[row] for row in rows])
+
+    def _can_use_prefixes(self, rows: Sequence[Encoded]) -> bool:
+        return (
+            can_cache_prefixes(self.unwrapped)
+            and not getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False)
+            and not any(any(types) for _, types in rows)
+            and max(map(_length, rows)) <= fixed_rotary_length(self.model.config)
+        )
 
     def _batches(self, rows: list[Encoded]) -> Iterator[list[Encoded]]:
         """Of rows in rising order of length."""

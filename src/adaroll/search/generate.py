@@ -1,7 +1,7 @@
 """The decoding methods that `generate` calls. They only wire its arguments to a strategy, and that to the output."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,10 +16,11 @@ from .rules import Endings, Processors
 from .runners.choose import choose_runner
 from .runners.positions import deepest_nodes
 from .runners.rows import Rows
-from .settings import Settings, check_contrastive, check_length, conflict
+from .settings import Settings, check_contrastive, check_length, check_streaming
 from .strategies.contrastive import contrastive_steps
 from .strategies.greedy_rollouts import GreedyRolloutSearch
 from .strategies.kept_rollouts import KeptRolloutSearch
+from .trace import Tracer
 from .tree import Tree
 
 _MAX_FAN_OUT = 64  # the most next tokens that the tree keeps for a node
@@ -42,25 +43,30 @@ def rollout_search(
     settings = Settings.of(generation_config)
     prompt_ids = input_ids[:: settings.rows_per_prompt]
     keeps = settings.keep_rollouts
-    endings = Endings(stopping_criteria, prompt_ids, keeps)
+    tracer = Tracer() if settings.output_trace else None
+    endings = Endings(stopping_criteria, prompt_ids, keeps, tracer)
     processors = Processors(logits_processor, prompt_ids, settings.upstream_beams, settings.rows_per_prompt, keeps)
-    if keeps and streamer is not None and len(input_ids) > 1:
-        raise conflict("a `streamer` and several sequences", "Stream one at a time.", option="keep_rollouts")
+    if streamer is not None:
+        check_streaming(settings, len(inputs_tensor))
     generator = GeneratorInfo(model, tokenizer)
     roll_out_scorer.check(generator, len(prompt_ids))
     check_length(model, input_ids, model_kwargs, endings.max_new_tokens)
 
-    prompts = Rows.prefill(model, input_ids, generation_config, model_kwargs, settings.rows_per_prompt)
-    fan_out = 0 if keeps else min(settings.branching_factor, prompts.logits.shape[1], _MAX_FAN_OUT)
-    tree = Tree(len(prompt_ids), fan_out)
-    recorder = Recorder(prompts, tree, generation_config, model_kwargs, streamer)
-    scored_prompts = inputs_tensor if model.config.is_encoder_decoder else prompt_ids
-    judge = Judge(roll_out_scorer, generator, tree, scored_prompts, model_kwargs.get("attention_mask"), recorder.pad)
-    lookahead = min(settings.rollout_length, endings.max_new_tokens)
-    with _extender(recorder, processors, endings, settings.texts_per_prompt, lookahead) as extender:
-        strategy = KeptRolloutSearch if keeps else GreedyRolloutSearch
-        results = strategy(settings, extender, judge, recorder).run()
-    return recorder.beam_output(results)
+    with generator._searching(), tracer.counting(model) if tracer else nullcontext():
+        prompts = Rows.prefill(model, input_ids, generation_config, model_kwargs, settings.rows_per_prompt)
+        fan_out = 0 if keeps else min(settings.branching_factor, prompts.logits.shape[1], _MAX_FAN_OUT)
+        tree = Tree(len(prompt_ids), fan_out)
+        recorder = Recorder(prompts, tree, generation_config, model_kwargs, streamer, tracer)
+        scored_prompts = inputs_tensor if model.config.is_encoder_decoder else prompt_ids
+        mask = model_kwargs.get("attention_mask")
+        judge = Judge(roll_out_scorer, generator, tree, scored_prompts, mask, recorder.pad)
+        lookahead = min(settings.rollout_length, endings.max_new_tokens)
+        with _extender(recorder, processors, endings, settings.texts_per_prompt, lookahead) as extender:
+            strategy = KeptRolloutSearch if keeps else GreedyRolloutSearch
+            results = strategy(settings, extender, judge, recorder).run()
+    return recorder.beam_output(
+        results, tracer.finish(tree, results.nodes, extender, judge.scored) if tracer else None
+    )
 
 
 def contrastive_search(

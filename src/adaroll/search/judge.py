@@ -30,6 +30,7 @@ class Judge:
         self.ceiling = self._least_best = float(scorer.max_score)
         self.device = prompt_ids.device
         self.known: dict[int, float] = {}
+        self.scored = 0  # rows that have reached the scorer
         self.prompts: tuple[torch.Tensor | None, torch.Tensor | None] = None, None
         # `generate` stands in for a prompt that is not token ids with no columns, or with negative ids.
         if prompt_ids.ndim == 2 and prompt_ids.numel() and prompt_ids.min() >= 0:
@@ -50,6 +51,7 @@ class Judge:
             rounded = scores.new_tensor(self.scorer.max_score).item()  # the scores' dtype may round it either way
             self.ceiling = max(self.ceiling, rounded)
             self._least_best = min(self._least_best, rounded)
+            self.scored += len(places)
             self.known.update(zip(place_of, scores.tolist()))
         return self._look_up(keys)
 

@@ -15,21 +15,24 @@ from transformers.generation.utils import (
 from .. import _compat
 from .devices import upload
 from .runners.rows import Rows, fork_cache
+from .trace import Trace, Tracer
 from .tree import NONE, Tree
 
 
 @dataclass
 class RolloutDecoderOnlyOutput(GenerateBeamDecoderOnlyOutput):
-    """Upstream's beam output, and `rollout_scores`: the unweighted score of each sequence."""
+    """Upstream's beam output, the unweighted score of each sequence, and the trace if the call asked for it."""
 
     rollout_scores: torch.Tensor | None = None
+    trace: Trace | None = None
 
 
 @dataclass
 class RolloutEncoderDecoderOutput(GenerateBeamEncoderDecoderOutput):
-    """Upstream's beam output, and `rollout_scores`: the unweighted score of each sequence."""
+    """Upstream's beam output, the unweighted score of each sequence, and the trace if the call asked for it."""
 
     rollout_scores: torch.Tensor | None = None
+    trace: Trace | None = None
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,21 @@ class Results:
 class Recorder:
     """Collects what the call asked to see of each real step, and builds the output."""
 
-    def __init__(self, prompts: Rows, tree: Tree, config: Any, model_kwargs: dict[str, Any], streamer: Any):
+    def __init__(
+        self,
+        prompts: Rows,
+        tree: Tree,
+        config: Any,
+        model_kwargs: dict[str, Any],
+        streamer: Any,
+        tracer: Tracer | None = None,
+    ):
         self.prompts = prompts
         self.tree = tree
         self.config = config
         self.streamer = streamer
+        self.streamed = 0
+        self.tracer = tracer
         self.vocab_size = prompts.logits.shape[1]
         self.is_encoder_decoder = prompts.model.config.is_encoder_decoder
         self.wants_internals = bool(config.output_attentions or config.output_hidden_states)
@@ -83,18 +96,22 @@ class Recorder:
                 if getattr(self.config, "output_" + name.removeprefix("decoder_").removeprefix("cross_")):
                     self.fields[name] = (*self.fields.get(name, ()), value)
 
-    def stream(self, tokens: np.ndarray) -> None:
-        """Send tokens of the call's one sequence."""
-        for token in torch.from_numpy(tokens):
+    def stream_shared(self, nodes: np.ndarray) -> None:
+        """Send the tokens that these nodes share and that have not been sent. The call's one result is among them."""
+        paths = self.tree.paths(nodes)
+        shared = paths[0, (paths == paths[0]).all(0)]
+        for token in torch.from_numpy(self.tree.token[shared[self.streamed :]]):
             self.streamer.put(token[None])
+        self.streamed = len(shared)
 
     def plain_output(self, sequences: torch.Tensor) -> Any:
         kind = GenerateEncoderDecoderOutput if self.is_encoder_decoder else GenerateDecoderOnlyOutput
         return self._output(kind, sequences)
 
-    def beam_output(self, results: Results) -> Any:
+    def beam_output(self, results: Results, trace: Trace | None) -> Any:
         device = self.prompts.ids.device
         if self.config.return_dict_in_generate:
+            self.fields["trace"] = trace
             self.fields["beam_indices"] = upload(results.rows.astype(np.int32), device)
             self.fields["rollout_scores"] = upload(results.scores.astype(np.float32), device)
             if self.config.output_scores:

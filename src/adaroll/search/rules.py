@@ -166,7 +166,7 @@ class Endings:
     Stop strings end every rollout. A user's criteria end only those that are sampled, whose tokens are real ones.
     """
 
-    def __init__(self, criteria: Any, prompt_ids: torch.Tensor, samples_rollouts: bool = False):
+    def __init__(self, criteria: Any, prompt_ids: torch.Tensor, samples_rollouts: bool = False, tracer: Any = None):
         self.all = criteria
         self.prompt_ids = prompt_ids
         self.by_text = stopping_criteria.StoppingCriteriaList()
@@ -178,9 +178,9 @@ class Endings:
             elif type(criterion) is stopping_criteria.MaxLengthCriteria:
                 max_length = min(max_length, int(criterion.max_length))
             elif type(criterion) is stopping_criteria.StopStringCriteria or samples_rollouts:
-                self.by_text.append(criterion)
+                self.by_text.append(tracer.watched(criterion) if tracer else criterion)
             else:
-                self.others.append(criterion)
+                self.others.append(tracer.watched(criterion) if tracer else criterion)
         self.eos = np.array(sorted(eos), np.int64)
         self.max_new_tokens = max_length - prompt_ids.shape[1]
 

@@ -15,7 +15,7 @@ from .runners.positions import fixed_rotary_length
 from .runners.rows import TEXT_INPUTS
 from .sampling import choice
 
-DEFAULTS = {"branching_factor": 20, "rollout_length": 5, "keep_rollouts": False}
+DEFAULTS = {"branching_factor": 20, "rollout_length": 5, "keep_rollouts": False, "output_trace": False}
 MAX_BRANCHES = 65_536
 _SPELLINGS = {name.replace("_", ""): name for name in ("roll_out_scorer", *DEFAULTS)}
 
@@ -40,6 +40,7 @@ class Settings:
     branching_factor: int
     rollout_length: int
     keep_rollouts: bool
+    output_trace: bool
     num_return_sequences: int
     do_sample: bool
     length_penalty: float
@@ -51,10 +52,12 @@ class Settings:
         num_beams = getattr(config, "_kept_beams", config.num_beams)
         check_integer("num_beams", num_beams, least=1)
         check_integer("num_return_sequences", config.num_return_sequences, least=1)
-        branching_factor, rollout_length, keep_rollouts = search_fields(config)
-        if keep_rollouts and rollout_length == 0:
+        fields = search_fields(config)
+        if fields["output_trace"] and not config.return_dict_in_generate:
+            raise ValueError("`output_trace` adds a field to the output. Pass `return_dict_in_generate=True` with it.")
+        if fields["keep_rollouts"] and fields["rollout_length"] == 0:
             raise conflict("`rollout_length=0`, which leaves nothing to keep", option="keep_rollouts")
-        if num_beams * branching_factor > MAX_BRANCHES:
+        if num_beams * fields["branching_factor"] > MAX_BRANCHES:
             raise ValueError(
                 f"`num_beams` * `branching_factor` has to be at most {MAX_BRANCHES:,}. Lower one of them."
             )
@@ -62,9 +65,7 @@ class Settings:
             raise ValueError("`num_return_sequences` is more than `num_beams`. Raise that, or pass `do_sample=True`.")
         return cls(
             num_beams=int(num_beams),
-            branching_factor=branching_factor,
-            rollout_length=rollout_length,
-            keep_rollouts=keep_rollouts,
+            **fields,
             num_return_sequences=int(config.num_return_sequences),
             do_sample=bool(config.do_sample),
             length_penalty=float(config.length_penalty),
@@ -91,16 +92,13 @@ class Settings:
         return self.rows_per_prompt // self.upstream_beams
 
 
-def search_fields(config: Any) -> tuple[int, int, bool]:
-    """`branching_factor`, `rollout_length` and `keep_rollouts` of a config: checked, and defaulted where unset."""
-    values = {name: getattr(config, name, None) for name in DEFAULTS}
-    branching_factor, rollout_length, keep = (
-        DEFAULTS[name] if value is None else value for name, value in values.items()
-    )
-    check_integer("branching_factor", branching_factor, least=1)
-    check_integer("rollout_length", rollout_length, least=0)
-    check_flags(keep_rollouts=keep)
-    return int(branching_factor), int(rollout_length), bool(keep)
+def search_fields(config: Any) -> dict[str, Any]:
+    """The config's value for each of `DEFAULTS`: checked, and defaulted where unset."""
+    fields = DEFAULTS | {name: value for name in DEFAULTS if (value := getattr(config, name, None)) is not None}
+    check_integer("branching_factor", fields["branching_factor"], least=1)
+    check_integer("rollout_length", fields["rollout_length"], least=0)
+    check_flags(keep_rollouts=fields["keep_rollouts"], output_trace=fields["output_trace"])
+    return {name: type(DEFAULTS[name])(value) for name, value in fields.items()}
 
 
 def keywords_for_generate(keywords: dict[str, Any], passed: Any, stored: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -166,7 +164,7 @@ def check_forkable(model: Any, options: dict[str, Any], option: str = "roll_out_
     for module in model.modules():
         if "recurrent_states" in vars(module):
             raise refusal(f"{name}, which keeps its state outside the cache", "Use another model.")
-        for hook in module._forward_pre_hooks.values():
+        for hook in list(module._forward_pre_hooks.values()):  # a trace in another thread may add one
             if keys := {"adapter_names", "alora_offsets"} & getattr(hook, "keywords", {}).keys():
                 raise refusal(f"PEFT's `{keys.pop()}`", "Use one plain adapter for the whole batch.")
 
@@ -180,14 +178,20 @@ def check_call(model: Any, scorer: Any, config: Any, options: dict[str, Any]) ->
         )
     check_settings(scorer)
     check_forkable(model, options)
-    Settings.of(config)
+    settings = Settings.of(config)
+    if options.get("streamer") is not None:
+        check_streaming(settings, num_prompts=1)
     for name, off in _OTHER_METHODS.items():
         if options.get(name, getattr(config, name, None)) not in (None, off):
             raise conflict(f"`{name}`, which asks for another decoding method")
     check_keywords({"roll_out_scorer": scorer, "cache_implementation": config.cache_implementation})
-    if options.get("streamer") is not None and config.num_beams > 1:
-        raise conflict("a `streamer` and more than one beam", "Pass `num_beams=1`.")
     scorer.check(GeneratorInfo(model, options.get("tokenizer")), None)
+
+
+def check_streaming(settings: Settings, num_prompts: int) -> None:
+    """Raise unless a streamer can follow the call: its texts grow in step, or there is only one."""
+    if (settings.keep_rollouts or settings.num_beams > 1) and num_prompts * settings.num_return_sequences > 1:
+        raise conflict("a `streamer` and several prompts or sequences", "Stream one at a time.")
 
 
 def check_length(model: Any, input_ids: torch.Tensor, model_kwargs: dict[str, Any], max_new_tokens: int) -> None:

@@ -83,6 +83,9 @@ class Tree:
         tokens[:, : paths.shape[1]] = np.where(paths == NONE, fill, self.token[paths])
         return tokens
 
+    def token_lists(self, nodes: np.ndarray) -> list[list[int]]:
+        return [row[:depth] for row, depth in zip(self.continuations(nodes).tolist(), self.depth[nodes].tolist())]
+
     def keep(self, subtrees: np.ndarray, others: np.ndarray) -> None:
         """Free every node but these, their ancestors, and the descendants of `subtrees`."""
         kept = np.zeros(self.capacity, bool)

@@ -42,9 +42,8 @@ def choose_runner(
     return ForkedRunner(prompts, tree, max_rows)
 
 
-def can_share(prompts: Rows, max_new_tokens: int) -> bool:
-    """Whether a `SharedRunner` is exact for this model and call."""
-    model, cache = prompts.model, prompts.cache
+def takes_tree_mask(model: Any) -> bool:
+    """Whether the model gives the same results under a `TreeMask`."""
     config = model.config.get_text_config()
     return (
         type(model).__module__.startswith("transformers.")
@@ -52,6 +51,15 @@ def can_share(prompts: Rows, max_new_tokens: int) -> bool:
         and config.model_type in MODEL_TYPES
         and not getattr(config, "alibi", False)
         and _compat.obeys_custom_mask(model)
+    )
+
+
+def can_share(prompts: Rows, max_new_tokens: int) -> bool:
+    """Whether a `SharedRunner` is exact for this model and call."""
+    model, cache = prompts.model, prompts.cache
+    config = model.config.get_text_config()
+    return (
+        takes_tree_mask(model)
         and type(cache) is DynamicCache
         and not cache.offloading
         and all(map(_is_plain_layer, cache.layers))

@@ -8,6 +8,7 @@ import torch
 from ... import _compat
 from ..devices import upload
 from ..tree import NONE, Tree
+from .masks import TreeMask
 from .rows import Rows
 from .slots import SlotCache
 
@@ -44,10 +45,7 @@ class SharedRunner:
         # (prompts, the prompt slots of a lane)
         self.sees_prompt = upload(is_own, self.device) & mask.to(self.device).bool().repeat(1, self.per_lane)
 
-        config = self.model.config.get_text_config()
-        self.layer_types = set(getattr(config, "layer_types", None) or ["sliding_attention"])
-        window = getattr(config, "sliding_window", None) if "sliding_attention" in self.layer_types else None
-        self.window = window if window and length + max_new_tokens > window else None
+        self.mask = TreeMask(self.model, longest=length + max_new_tokens)
 
         # By node. A slot is free again as soon as its node has left the tree, which the serial shows.
         self.slot = np.zeros(1, np.int64)
@@ -98,7 +96,7 @@ class SharedRunner:
         self.sees = sees.new_zeros(*grid[1:], self.used)  # (lanes, columns, slots)
         self.sees[self.lane, self.column] = sees.scatter_(1, rows[:, 3:], True)
 
-        if self.window:  # which needs to know how far into its text each slot is
+        if self.mask.window:  # which needs to know how far into its text each slot is
             places = np.zeros((grid[1], max(self.used, free.max() + 1, self.slot[held].max(initial=0) + 1)), np.int64)
             places[:, : self.scratch_slot] = np.arange(self.scratch_slot) % self.length
             places[held_lane, self.slot[held]] = self.length + tree.depth[held] - 1
@@ -123,10 +121,12 @@ class SharedRunner:
         cells = self.lane[: len(tokens)], self.column[: len(tokens)]
         input_ids = torch.zeros_like(targets)
         input_ids[cells] = tokens.to(self.device)
+        sees = self.sees[:, :width].scatter_(2, targets[..., None], True)
+        distances = self.places.gather(1, targets)[..., None] - self.places[:, None] if self.mask.window else None
         outputs = self.model(
             input_ids=input_ids,
             position_ids=positions[:, :width],
-            attention_mask=self._mask(self.sees[:, :width].scatter_(2, targets[..., None], True), targets),
+            attention_mask=self.mask(sees, distances),
             output_hidden_states=self.wants_hidden_states,
             use_cache=True,
             return_dict=True,
@@ -140,21 +140,6 @@ class SharedRunner:
         if self.wants_hidden_states:
             self.last_hidden_states = by_row(outputs.hidden_states[-1])
         return by_row(outputs.logits).to(self.output_device, torch.float32)
-
-    def _mask(self, sees: torch.Tensor, targets: torch.Tensor) -> Any:
-        """Additive, shape (lanes, 1, columns, slots). A model with two kinds of layer takes one for each."""
-
-        def additive(visible: torch.Tensor) -> torch.Tensor:
-            dtype = self.model.dtype
-            return torch.full_like(visible, torch.finfo(dtype).min, dtype=dtype).masked_fill_(visible, 0)[:, None]
-
-        if not self.window:
-            return additive(sees)
-        distances = self.places.gather(1, targets)[..., None] - self.places[:, None]
-        sliding = additive(sees & (distances < self.window))
-        if len(self.layer_types) == 1:
-            return sliding
-        return {"full_attention": additive(sees), "sliding_attention": sliding}
 
     def finish(self, nodes: list[np.ndarray]) -> None:
         for ran, slots in zip(nodes, self.new_slots):

@@ -12,13 +12,14 @@ class Placement:
 
     lanes: slice
     targets: torch.Tensor  # (lanes, tokens): the slot for each token of the pass
-    used: int  # the pass attends to the slots before this one
+    used: int  # the slots from this one on are empty
+    visible: torch.Tensor | None = None  # the slots that the pass attends to, if not all the used ones
 
 
-class _SlotLayer(DynamicLayer):
+class SlotLayer(DynamicLayer):
     """Keys and values of shape (lanes, heads, slots, head size)."""
 
-    def __init__(self, keys: torch.Tensor, values: torch.Tensor, placement: Placement):
+    def __init__(self, placement: Placement, keys: Any = None, values: Any = None):
         super().__init__()
         self.keys = keys
         self.values = values
@@ -27,6 +28,8 @@ class _SlotLayer(DynamicLayer):
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
         lanes, used = self.placement.lanes, self.placement.used
+        if self.keys is None:
+            self.keys, self.values = keys[:, :, :0], values[:, :, :0]
         if used > self.keys.shape[2]:
             more = used - self.keys.shape[2] + max(used // 8, 64)
             self.keys = pad(self.keys, (0, 0, 0, more))
@@ -34,7 +37,8 @@ class _SlotLayer(DynamicLayer):
         targets = self.placement.targets.to(keys.device)[:, None, :, None]
         self.keys[lanes].scatter_(2, targets.expand_as(keys), keys.to(self.keys.dtype))
         self.values[lanes].scatter_(2, targets.expand_as(values), values.to(self.values.dtype))
-        return self.keys[lanes, :, :used], self.values[lanes, :, :used]
+        visible = slice(used) if self.placement.visible is None else self.placement.visible.to(keys.device)
+        return self.keys[lanes, :, visible], self.values[lanes, :, visible]
 
     def get_seq_length(self) -> int:
         return self.placement.used - self.placement.targets.shape[1]
@@ -50,14 +54,14 @@ class SlotCache:
         self.per_lane = per_lane
         self.length = prompt_cache.get_seq_length()
         self.placement = Placement()
-        self._taken: list[tuple[Any, _SlotLayer, int, int]] = []  # a prompts' layer, ours, its rows and its tokens
+        self._taken: list[tuple[Any, SlotLayer, int, int]] = []  # a prompts' layer, ours, its rows and its tokens
         self.cache = Cache(layers=[])
         for source in prompt_cache.layers:
             if source.keys is None:  # a layer that reads the keys and values of another
                 self.cache.layers.append(source)
                 continue
             keys, values = (self._in_lanes(states, lanes, spare_slots) for states in (source.keys, source.values))
-            self.cache.layers.append(layer := _SlotLayer(keys, values, self.placement))
+            self.cache.layers.append(layer := SlotLayer(self.placement, keys, values))
             self._taken.append((source, layer, source.keys.shape[0], source.keys.shape[2]))
             source.keys = source.values = None
 

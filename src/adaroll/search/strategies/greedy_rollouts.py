@@ -10,6 +10,7 @@ from ..extend import Extender, ranked_tokens, top_tokens
 from ..judge import Judge
 from ..output import Recorder, Results
 from ..settings import Settings
+from ..trace import Tracer
 from ..tree import NONE
 from .ranking import CANDIDATE, Ranking, by_row, first_of, is_scored
 
@@ -53,6 +54,7 @@ class GreedyRolloutSearch:
         self.done = np.zeros(len(roots), bool)
         self.beam_rows: list[np.ndarray] = []  # for each step and each row of it, the row that its beam came from
         self.kept_nodes = 0  # in the tree, when it was last pruned
+        self.scored_ids: dict[tuple[int, int], list[int]] = {}  # for the trace: this step's, by `_names`
 
     @property
     def length(self) -> int:
@@ -64,8 +66,15 @@ class GreedyRolloutSearch:
             self._score()
             self._select()
             if self.recorder.streamer is not None:
-                self.recorder.streamer.put(self._sequences(self._layout())[:, -1].cpu())
+                self._stream()
         return self._results()
+
+    def _stream(self) -> None:
+        if self.settings.num_beams == 1:
+            self.recorder.streamer.put(self._sequences(self._layout())[:, -1].cpu())
+        else:
+            can_win = np.concatenate([self.finished[0, :1], self.beams[~self.done].ravel()])
+            self.recorder.stream_shared(can_win["node"][can_win["exists"]])
 
     def _layout(self) -> np.ndarray:
         """The sequences as upstream lays them out: `num_beams` for each search, finished or not."""
@@ -138,6 +147,8 @@ class GreedyRolloutSearch:
                 chunk = searches[part], columns[part]
                 leaves = self.extender.roll_out(self._nodes(candidates, chunk), self.rollout_length, self._guess)
                 candidates["score"][chunk] = self.judge(leaves)
+                if self.recorder.tracer is not None:
+                    self.scored_ids.update(zip(_names(candidates[chunk]), self.tree.token_lists(leaves)))
                 if len(self.tree) > 1.5 * self.kept_nodes + 64:
                     self._forget_losers()
 
@@ -227,7 +238,24 @@ class GreedyRolloutSearch:
         self.done |= ~going_on["exists"][:, 0] | (
             self.finished["exists"][:, 0] if size == 1 else self._cannot_improve()
         )
-        self._prune(subtrees=going_on["node"][going_on["exists"] & ~self.done[:, None]])
+        going_on = going_on[going_on["exists"] & ~self.done[:, None]]
+        if self.recorder.tracer is not None:
+            self._trace(self.recorder.tracer, ranked[ranked["exists"]], going_on, ending[ending["exists"]])
+        self._prune(subtrees=going_on["node"])
+
+    def _trace(self, tracer: Tracer, candidates: np.ndarray, going_on: np.ndarray, ending: np.ndarray) -> None:
+        kept, final_scores = set(_names(going_on)), dict(zip(_names(ending), ending["score"]))
+        for candidate, name, beam in zip(candidates, _names(candidates), self.tree.token_lists(candidates["parent"])):
+            ids, score, fate = [*beam, name[1]], final_scores.get(name), "finished"
+            if score is None:
+                ids, score, fate = (
+                    self.scored_ids.get(name, ids),
+                    candidate["score"],
+                    "kept" if name in kept else "dropped",
+                )
+            tracer.add(self.tree.prompt[candidate["parent"]], ids, self.length, candidate["log_prob"], score, fate)
+        self.scored_ids.clear()
+        tracer.end_step()
 
     def _apply_criteria(self, best: np.ndarray) -> None:
         """Show the caller's stopping criteria the best candidates, as upstream does, and end those that they stop."""
@@ -275,6 +303,11 @@ class GreedyRolloutSearch:
             rows[:, step] = np.where(step < lengths, row, -1)
             row = np.where(step < lengths, self.beam_rows[step][row], row)
         return Results(best["node"], rows, best["likelihood"], best["score"])
+
+
+def _names(candidates: np.ndarray) -> list[tuple[int, int]]:
+    """What tells the candidates of one step apart: the row of the beam, and the token."""
+    return list(zip(candidates["row"].tolist(), candidates["token"].tolist()))
 
 
 def _filled(candidates: np.ndarray, count: int) -> np.ndarray:

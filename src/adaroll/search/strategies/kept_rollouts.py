@@ -13,6 +13,7 @@ from ..extend import Extender
 from ..judge import Judge
 from ..output import DrawnSteps, Recorder, Results
 from ..settings import Settings
+from ..trace import Tracer
 from ..tree import NONE
 from .ranking import by_row
 
@@ -43,33 +44,48 @@ class KeptRolloutSearch:
         roots = self.tree.roots.repeat(settings.searches_per_prompt)
         self.rows = np.zeros((len(roots), settings.num_beams * settings.branching_factor), ROW)
         self.rows["node"] = roots[:, None]
-        self.needed = np.full(len(roots), settings.num_beams)  # how many rows each search used in its last step
-        self.streamed = 0
+        self.spare = np.zeros(len(roots), np.int64)  # rows beyond B in each search's next first wave
 
     def run(self) -> Results:
+        self._probe()
         while (is_open := self._is_open()).any():
-            self._keep(is_open, counted=self._draw(is_open))
+            drawn, counted = self._draw(is_open)
+            going_on = self._choose(is_open, counted)
+            if self.recorder.tracer is not None:
+                self._trace(self.recorder.tracer, is_open, drawn, going_on)
+            self._copy(going_on)
             self._free_losers()
             if self.recorder.streamer is not None:
-                self._stream()
+                self.recorder.stream_shared(self.rows["node"][self._can_win()])
         return self._results()
+
+    def _probe(self) -> None:
+        """Size the first wave by the score of one token, which takes no pass.
+
+        A guard is content from the start, so B rows will probably do. A goal has yet to be met, and needs them all.
+        """
+        if self.judge.ceiling < math.inf and self.settings.branching_factor > 1:
+            nodes, _, stuck = self.sampler.draw(self.rows["node"][:, 0], 1)
+            if not stuck.any():
+                is_content = self.judge.is_best(self.judge(nodes))
+                self.spare[~is_content] = max(self.free_rows // len(nodes) - self.settings.num_beams, 0)
 
     def _is_open(self) -> np.ndarray:
         return ~self.rows["finished"] & ~self.rows["out"]
 
-    def _draw(self, is_open: np.ndarray) -> np.ndarray:
-        """Draw and score, in waves if the scorer has a bound. Returns which rows count in this step."""
+    def _draw(self, is_open: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Draw and score, in waves if the scorer has a bound. Returns which rows were drawn, and which count."""
         drawn = np.zeros_like(is_open)
         counted = is_open
-        size = self.needed if self.judge.ceiling < math.inf else is_open.sum(1)
+        size = self.settings.num_beams + self.spare if self.judge.ceiling < math.inf else is_open.sum(1)
         while (waiting := counted & ~drawn).any():
             wave = waiting & (waiting.cumsum(1) <= size[:, None])
             self._draw_rows(*wave.nonzero())
             drawn |= wave
             counted = is_open & self._before_the_cut(drawn)
             size = np.maximum(drawn.sum(1), self.free_rows // waiting.any(1).sum())
-        self.needed = np.maximum(counted.sum(1), 1)
-        return counted
+        self.spare = np.maximum(2 * (counted.sum(1) - self.settings.num_beams), self.spare // 2)
+        return drawn, counted
 
     def _draw_rows(self, searches: np.ndarray, places: np.ndarray) -> None:
         rows = self.rows[searches, places]
@@ -90,8 +106,8 @@ class KeptRolloutSearch:
         going_on, finished = at_best & ~self.rows["finished"], at_best & self.rows["finished"]
         return (going_on.cumsum(1) - going_on < self.settings.num_beams) & (finished.cumsum(1) - finished == 0)
 
-    def _keep(self, was_open: np.ndarray, counted: np.ndarray) -> None:
-        """Let the best rows go on, and turn the other unfinished ones into copies of them."""
+    def _choose(self, was_open: np.ndarray, counted: np.ndarray) -> np.ndarray:
+        """Which rows go on."""
         rows, size = self.rows, self.settings.num_beams
         rows["finished"] &= ~was_open | counted  # what was drawn beyond the cut is ignored
         at_best = counted & self.judge.is_best(rows["score"])
@@ -99,15 +115,18 @@ class KeptRolloutSearch:
         rows["out"] |= won.cumsum(1) - won > 0
         running = counted & ~rows["finished"]
 
-        # Best first, and then by place. A text is distinct where its node stands for the first time.
-        order = np.lexsort((-rows["score"], ~running))
+        # A text is distinct where its node stands for the first time.
         by_text = by_row(rows, np.lexsort((rows["node"], -rows["score"], ~running)))
         is_distinct = np.arange(rows.shape[1]) < running.sum(1)[:, None]
         is_distinct[:, 1:] &= by_text["node"][:, 1:] != by_text["node"][:, :-1]
         bar = np.where(is_distinct & (is_distinct.cumsum(1) <= size), by_text["score"], np.inf).min(1)
         has_enough_at_best = (at_best & running).sum(1) == size
-        goes_on = running & np.where(has_enough_at_best[:, None], at_best, rows["score"] >= bar[:, None])
+        return running & np.where(has_enough_at_best[:, None], at_best, rows["score"] >= bar[:, None])
 
+    def _copy(self, goes_on: np.ndarray) -> None:
+        """Turn the other open rows into copies of those that go on, dealt in turn: best first, and then by place."""
+        rows = self.rows
+        order = np.lexsort((-rows["score"], ~goes_on))
         is_copy = self._is_open() & ~goes_on
         turn = (is_copy.cumsum(1) - 1) % np.maximum(goes_on.sum(1), 1)[:, None]
         rows[is_copy] = by_row(rows, by_row(order, turn))[is_copy]
@@ -127,12 +146,12 @@ class KeptRolloutSearch:
         if (is_open := self._is_open()).any():
             self.sampler.commit(self.rows["node"][is_open], self.rollout_length)
 
-    def _stream(self) -> None:
-        """Send the tokens that every row that can still win shares."""
-        paths = self.tree.paths(self.rows["node"][self._can_win()])
-        shared = paths[0, (paths == paths[0]).all(0)]
-        self.recorder.stream(self.tree.token[shared[self.streamed :]])
-        self.streamed = len(shared)
+    def _trace(self, tracer: Tracer, was_open: np.ndarray, drawn: np.ndarray, goes_on: np.ndarray) -> None:
+        fates = np.where(self.rows["finished"], "finished", np.where(goes_on, "kept", "dropped"))[was_open]
+        rows, scores = self.rows[was_open], np.where(drawn, self.rows["score"], np.nan)[was_open]
+        for row, ids, score, fate in zip(rows, self.tree.token_lists(rows["node"]), scores, fates.tolist()):
+            tracer.add(self.tree.prompt[row["node"]], ids, len(ids), row["log_prob"], score, fate)
+        tracer.end_step()
 
     def _results(self) -> Results:
         best = self.rows[self._can_win()]
