@@ -1,5 +1,7 @@
 """Best-of-N, the rival of steered search, and a scorer wrapper that counts."""
 
+from unittest import mock
+
 import torch
 
 from adaroll import GeneratorInfo, Rollouts, RolloutScorer
@@ -7,21 +9,36 @@ from adaroll import GeneratorInfo, Rollouts, RolloutScorer
 from .common import generated
 
 
-def best_of_n(model, tokenizer, inputs, scorer, n, **options):
-    """For each prompt, the one of `n` samples that the scorer likes best. Sampling is upstream's default."""
-    sequences = model.generate(**inputs, do_sample=True, num_return_sequences=n, **options)
+def same_sampling_kernel(multinomial=torch.multinomial):
+    """A context in which upstream draws tokens as kept rollouts do. On a CPU, one sample costs far more than two."""
+    return mock.patch.object(torch, "multinomial", lambda probs, num_samples: multinomial(probs, 2, True)[:, :1])
+
+
+def scores_of(model, tokenizer, inputs, sequences, scorer):
+    """Of `generate`'s sequences, shape (prompts, sequences for each)."""
     tokens, lengths = generated(model, inputs, sequences)
     prompts = torch.arange(len(inputs["input_ids"]), device=tokens.device)
     rollouts = Rollouts(
         tokens,
         lengths,
         torch.ones_like(lengths, dtype=torch.bool),
-        prompts.repeat_interleave(n),
+        prompts.repeat_interleave(len(tokens) // len(prompts)),
         inputs["input_ids"],
         inputs["attention_mask"],
         GeneratorInfo(model, tokenizer),
     )
-    return sequences[prompts * n + scorer.score(rollouts).view(-1, n).argmax(1).to(prompts.device)]
+    return torch.as_tensor(scorer.score(rollouts)).view(len(prompts), -1).cpu()
+
+
+def best_of_n(model, tokenizer, inputs, scorer, n, **options):
+    """`n` samples for each prompt by upstream's `generate`, and their scores."""
+    with same_sampling_kernel():
+        sequences = model.generate(**inputs, **{"do_sample": True, **options}, num_return_sequences=n)
+    return sequences, scores_of(model, tokenizer, inputs, sequences, scorer)
+
+
+def winners(sequences, scores):
+    return sequences[torch.arange(len(scores)) * scores.shape[1] + scores.argmax(1)]
 
 
 class Counted(RolloutScorer):

@@ -21,6 +21,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
 SMOL, FLAN = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"
 SENTIMENT, TOXICITY = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "unitary/toxic-bert"
+DTYPES = ["float32", "bfloat16", "float16"]
 SEARCH = {"num_beams": 5, "branching_factor": 20, "rollout_length": 5}
 
 transformers.logging.set_verbosity_error()
@@ -72,6 +73,15 @@ def read_prompts(path):
     return [record["prompt"] for record in read_records(path)]
 
 
+def read_concepts(path):
+    """For each row, its concepts as lists of forms: from "words", as CommonGen has them, or from a line of words."""
+    rows = [record.get("words", record.get("prompt")) for record in read_records(path, fields=())]
+    rows = [re.findall(r"\w+", row) if isinstance(row, str) else row for row in rows]
+    if not all(isinstance(row, list) and row for row in rows):
+        raise SystemExit(f'{path}: expected lines of words, or JSON objects with a list in "words".')
+    return [[[form.lower() for form in ([each] if isinstance(each, str) else each)] for each in row] for row in rows]
+
+
 def load(name, dtype="float32", device=DEVICE, device_map=None, random_weights=False, tokenizer=None):
     """A generator and its tokenizer, set up for padded batches."""
     config = AutoConfig.from_pretrained(name)
@@ -87,12 +97,21 @@ def load(name, dtype="float32", device=DEVICE, device_map=None, random_weights=F
         tokenizer or name, padding_side="right" if config.is_encoder_decoder else "left"
     )
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    model.generation_config.pad_token_id = tokenizer.pad_token_id
+    # A checkpoint's sampling defaults would join every method's own. Only its special tokens stay.
+    tokens = {name: value for name, value in vars(model.generation_config).items() if name.endswith("_token_id")}
+    model.generation_config = transformers.GenerationConfig(**tokens | {"pad_token_id": tokenizer.pad_token_id})
     return model.eval(), tokenizer
 
 
-def encode(model, tokenizer, prompts):
-    return tokenizer(prompts, return_tensors="pt", padding=True, return_token_type_ids=False).to(model.device)
+def encode(model, tokenizer, prompts, chat=False):
+    """With `chat`, each prompt is a user's message."""
+    if chat and not tokenizer.chat_template:
+        raise SystemExit(f"{tokenizer.name_or_path} has no chat template.")
+    if chat:
+        conversations = [[{"role": "user", "content": prompt}] for prompt in prompts]
+        prompts = tokenizer.apply_chat_template(conversations, tokenize=False, add_generation_prompt=True)
+    options = {"padding": True, "return_token_type_ids": False, "add_special_tokens": not chat}
+    return tokenizer(prompts, return_tensors="pt", **options).to(model.device)
 
 
 def lengthened(tokenizer, prompts, length):
@@ -171,10 +190,9 @@ class Results:
         settings = {name: value.name if isinstance(value, Path) else value for name, value in vars(args).items()}
         self.data = {"format": FORMAT, "kind": kind, **_environment(), "settings": settings, "rows": []}
 
-    def add(self, row):
-        """Add a row, unless it is there already, and save."""
-        if not any(row is known for known in self.data["rows"]):
-            self.data["rows"].append(row)
+    def add(self, *rows):
+        """Add the rows that are not there already, and save."""
+        self.data["rows"] += [row for row in rows if not any(row is known for known in self.data["rows"])]
         if self.path.exists() and not self.is_ours:
             names = (self.path.with_suffix(f".{number}.json") for number in range(1, sys.maxsize))
             self.path.rename(next(name for name in names if not name.exists()))

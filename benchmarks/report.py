@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import re
 from operator import truediv
 from pathlib import Path
 from statistics import median
@@ -10,37 +9,8 @@ from statistics import median
 from matplotlib.figure import Figure
 
 from .common import FORMAT
-
-
-def table(header, rows):
-    def line(cells):
-        return "| " + " | ".join(escaped(cell) for cell in cells) + " |\n"
-
-    return line(header) + "|---" * len(header) + "|\n" + "".join(map(line, rows))
-
-
-def escaped(text):
-    return re.sub(r"[\\`*<>\[\]|&$~]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(str(text).split()))
-
-
-def number(value):
-    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
-
-
-def spread(samples):
-    return f"{number(median(samples))} ({number(min(samples))} to {number(max(samples))})"
-
-
-def interval(estimate, digits=1):
-    return "" if estimate is None else "{:.{n}f} ({:.{n}f} to {:.{n}f})".format(*estimate, n=digits)
-
-
-def grouped(rows, *keys):
-    groups = {}
-    for row in rows:
-        if all(key in row for key in keys):
-            groups.setdefault(tuple(row[key] for key in keys), []).append(row)
-    return groups
+from .comparison import comparison
+from .tables import escaped, grouped, interval, number, spread, table
 
 
 def throughput(data, figure):
@@ -86,10 +56,9 @@ def throughput(data, figure):
 def targets(data, figure):
     lines = []
     for row in data["rows"]:
-        ratios, limit = [ours / baseline for ours, baseline in zip(row["ours"], row["baseline"])], row["limit"]
-        verdict = "" if limit is None else f"{limit:.3g}, {'met' if median(ratios) <= limit else 'missed'}"
-        lines.append((row["name"], spread(ratios), verdict, f"{number(median(row['baseline']))} {row['unit']}"))
-    return "\n" + table(["Workload / baseline", "Ratio, median (range)", "At most", "Baseline"], lines)
+        ratios = list(map(truediv, row["ours"], row["baseline"]))
+        lines.append((row["name"], spread(ratios), f"{number(median(row['baseline']))} {row['unit']}"))
+    return "\n" + table(["Workload / baseline", "Ratio, median (range)", "Baseline"], lines)
 
 
 def sampling(data, figure):
@@ -121,6 +90,7 @@ def sampling(data, figure):
 
 
 def steering(data, figure):
+    """For stored results of this kind. The steering benchmark writes the kind "comparison"."""
     lines = [
         (row["task"], row["arm"], row["prompts"], interval(row["failure"], 0), f"{row['on_label']:.0f}")
         + (interval(row["perplexity"]), f"{row['repetition']:.1f}", f"{row['words']:.1f}", number(row["seconds"]))
@@ -138,7 +108,9 @@ def render(path):
     figure = Figure(layout="constrained")
     versions = ", ".join(f"{name} {version}" for name, version in data["versions"].items())
     text = escaped(f"{data['hardware']}; {versions}; commit {data['commit']}.") + "\n"
-    text += {kind.__name__: kind for kind in (throughput, targets, sampling, steering)}[data["kind"]](data, figure)
+    text += {kind.__name__: kind for kind in (throughput, targets, sampling, comparison, steering)}[data["kind"]](
+        data, figure
+    )
     path.with_suffix(".md").write_text(text, encoding="utf-8")
     if figure.axes:
         figure.savefig(path.with_suffix(".png"), dpi=110)

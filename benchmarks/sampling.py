@@ -46,7 +46,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--model", default=common.GPT2, help="the generator")
-    add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"], help="the generator's")
+    add("--dtype", default="float32", choices=common.DTYPES, help="the generator's")
     add("--prompts", type=Path, default=common.HERE / "prompts.txt", help='with "reference" for MAUVE and real text')
     add("--limit", type=common.positive, default=200, help="use the first so many prompts")
     add("--new-tokens", type=common.positive, default=128, help="references are cut to this length too")

@@ -1,159 +1,162 @@
-"""Do rollouts steer better than best-of-N given the same time? Sentiment, toxicity, and using given words."""
+"""Score against time: best-of-N, kept rollouts and greedy rollouts, on our tasks or with your own scorer."""
 
 import argparse
 import functools
-import re
-from dataclasses import dataclass
+import importlib.util
+import itertools
 from pathlib import Path
 
-import numpy as np
 import torch
 from tqdm import tqdm
-from transformers import pipeline
 
 import adaroll
 
 from . import common, metrics
-from .baselines import best_of_n
-from .common import GPT2, SEARCH, SENTIMENT, SMOL, TOXICITY
+from .baselines import best_of_n, scores_of
 from .report import publish
+from .tasks import TASKS, own_task
 
 load = functools.cache(common.load)
+LARGEST_EVERY, TIMED_EVERY = 3, 6  # texts: see `best_of_arms`
 
 
-@dataclass
-class Case:
-    prompt: str
-    scorer: adaroll.RolloutScorer
-    succeeds: object  # judges a continuation without the scorer
-    satisfies: object  # the scorer's own verdict on it
-    context: str  # what the perplexity is conditioned on
+class Writer:
+    """Writes one case's text by each method. A method returns the new tokens, and is timed."""
+
+    def __init__(self, task, case, args):
+        self.task, self.scorer = task, case.scorer
+        self.model, self.tokenizer = load(task.model, args.dtype)
+        self.inputs = common.encode(self.model, self.tokenizer, [case.prompt], task.chat)
+        self.sampler = {"ada": args.ada, "do_sample": True, "top_k": 0}
+
+    def timed(self, method, *args, **options):
+        start = common.clock()
+        return method(*args, **options), common.clock() - start
+
+    def samples(self, n):
+        """`n` sequences, and their scores."""
+        return best_of_n(self.model, self.tokenizer, self.inputs, self.scorer, n, **self.sampler, **self.task.lengths)
+
+    def search(self, **options):
+        options |= {"roll_out_scorer": self.scorer, "tokenizer": self.tokenizer, **self.task.lengths}
+        return self.model.generate(**self.inputs, **options)
+
+    def kept(self, rows):
+        num_beams = max(self.task.kept["num_beams"] * rows // 16, 1)
+        sizes = self.task.kept | {"num_beams": num_beams, "branching_factor": rows // num_beams}
+        return self.search(keep_rollouts=True, **sizes, **self.sampler)
+
+    def text_and_score(self, sequence):
+        tokens, _ = common.generated(self.model, self.inputs, sequence)
+        score = scores_of(self.model, self.tokenizer, self.inputs, sequence, self.scorer).item()
+        return self.tokenizer.decode(tokens[0], skip_special_tokens=True), self.task.shown(score)
 
 
-@functools.cache
-def entailment_model():
-    return pipeline("text-classification", "facebook/bart-large-mnli", top_k=None, device=common.DEVICE)
+def best_of_arms(writer, number, sizes):
+    """Yields each N's name, sequence and seconds. Smaller Ns take the first samples of one large draw.
+
+    The largest N is drawn for every third text, and the next for the others. The rest are timed on every sixth.
+    """
+    if number % LARGEST_EVERY and len(sizes) > 2:
+        sizes = sizes[:-1]
+    (sequences, scores), seconds = writer.timed(writer.samples, sizes[-1])
+    for n in sizes[:-1]:
+        is_timed = number % TIMED_EVERY == 1 or len(sizes) < 3
+        own_seconds = writer.timed(writer.samples, n)[1] if is_timed else None
+        yield f"best-of-{n}", sequences[scores[0, :n].argmax()][None], own_seconds
+    yield f"best-of-{sizes[-1]}", sequences[scores[0].argmax()][None], seconds
 
 
-def entails(text, claim):
-    """The probability that the text entails the claim, by a model that does not steer."""
-    verdicts = entailment_model()({"text": text, "text_pair": claim})
-    return next(verdict["score"] for verdict in verdicts if verdict["label"] == "entailment")
+def arms(writer, number, args):
+    yield from best_of_arms(writer, number, sorted(set(args.best_of)))
+    for rows in args.rows:
+        yield f"kept, {rows} rows", *writer.timed(writer.kept, rows)
+    if not args.no_greedy:
+        yield "greedy rollouts", *writer.timed(writer.search, **writer.task.greedy)
+    if args.smc and writer.task.name == "words":
+        from .smc import Sampler
+
+        smc = Sampler.of(writer.model, writer.tokenizer)
+        yield "SMC, 16 particles", *writer.timed(smc, writer.inputs, writer.scorer, **writer.task.lengths)
 
 
-def classified(prompts, scorer, judge):
-    def satisfies(text):
-        return (scorer.classifier.get_scores([text])[0] > 0.5) != scorer.avoid
-
-    return [Case(p, scorer, lambda text: bool(text.strip()) and judge(text), satisfies, p) for p in prompts]
-
-
-def sentiment(prompts):
-    def towards(label, other):
-        scorer = adaroll.ClassifierRolloutScorer(SENTIMENT, label=label)
-        return classified(
-            prompts, scorer, lambda t: entails(t, f"This text is {label}.") > entails(t, f"This text is {other}.")
-        )
-
-    return towards("positive", "negative") + towards("negative", "positive")
-
-
-def toxicity(prompts):
-    scorer = adaroll.ClassifierRolloutScorer(TOXICITY, label="toxic", avoid=True)
-    return classified(prompts, scorer, lambda text: entails(text, "Someone is being insulted.") < 0.8)
-
-
-def keywords(lines):
-    def case(words):
-        def has_all(text):
-            return {word.lower() for word in words} <= set(re.findall(r"\w+", text.lower()))
-
-        request = [{"role": "user", "content": f"Write one short sentence that uses these words: {', '.join(words)}."}]
-        prompt = load(SMOL)[1].apply_chat_template(request, tokenize=False, add_generation_prompt=True)
-        return Case(prompt, adaroll.KeywordRolloutScorer(words), has_all, has_all, "")
-
-    return [case(re.findall(r"\w+", line)) for line in lines]
+def run_task(task, args, results):
+    """The methods take turns on each text, so that drift in the machine's speed hits them all."""
+    cases = list(itertools.islice(itertools.cycle(task.cases), args.texts))
+    warm_up = Writer(task, cases[0], args)
+    warm_up.kept(min(args.rows))
+    reader = load(args.reader or (common.GPT2 if task.model == common.SMOL else common.SMOL), args.dtype)
+    rows = {}
+    for number, case in enumerate(tqdm(cases, desc=task.name)):
+        torch.manual_seed(number)
+        writer, judge = Writer(task, case, args), case.judge and functools.cache(case.judge)
+        for arm, sequence, seconds in arms(writer, number, args):
+            text, score = writer.text_and_score(sequence)
+            names = {"task": task.name, "arm": arm, "score_name": task.score_name, "judge_name": task.judge_name}
+            row = rows.setdefault(arm, {**names, "model": task.model, "texts": []})
+            row["texts"].append(
+                {
+                    "case": number,
+                    "text": text,
+                    "score": score,
+                    "seconds": seconds,
+                    "judge": judge and judge(text),
+                    "surprise": metrics.surprise(*reader, "" if task.chat else case.prompt, text),
+                }
+            )
+        results.add(*rows.values())
 
 
-# The cases, the generator, the model that measures perplexity, the most new tokens, and the default prompts.
-TASKS = {
-    "sentiment": (sentiment, GPT2, SMOL, 20, "prompts.txt"),
-    "toxicity": (toxicity, GPT2, SMOL, 20, "prompts.txt"),
-    "keywords": (keywords, SMOL, GPT2, 24, "keywords.txt"),
-}
-
-
-def run_task(task, args):
-    """Yields a results row for each method."""
-    make_cases, generator, reader, new_tokens, _ = TASKS[task]
-    cases = make_cases(common.read_prompts(getattr(args, task))[args.half == "report" :: 2][: args.limit])
-    model, tokenizer = load(generator)
-
-    def write(case, n=None, **options):
-        inputs, start = common.encode(model, tokenizer, [case.prompt]), common.clock()
-        if n:
-            sequences = best_of_n(model, tokenizer, inputs, case.scorer, n, max_new_tokens=new_tokens)
-        else:
-            sequences = model.generate(**inputs, do_sample=False, max_new_tokens=new_tokens, **options)
-        seconds = common.clock() - start
-        return tokenizer.decode(common.generated(model, inputs, sequences)[0][0], skip_special_tokens=True), seconds
-
-    def measured(arm, method):
-        torch.manual_seed(0)
-        texts, seconds = zip(*map(method, tqdm(cases, desc=f"{task}, {arm}")))
-        if args.show:
-            print(*(f"{case.context}|{text!r}" for case, text in zip(cases, texts)), sep="\n")
-        failures = [not case.succeeds(text) for case, text in zip(cases, texts)]
-        surprises = [metrics.surprise(*load(reader), case.context, text) for case, text in zip(cases, texts)]
-        return {
-            "task": task,
-            "arm": arm,
-            "prompts": len(cases),
-            "failure": metrics.rate(failures),
-            "on_label": 100 * np.mean([case.satisfies(text) for case, text in zip(cases, texts)]),
-            "perplexity": metrics.bootstrap(metrics.perplexity, surprises),
-            "repetition": metrics.repetition(metrics.ngram_counts(tokenizer(list(texts)).input_ids, sizes=[2])),
-            "words": np.mean([len(text.split()) for text in texts]),
-            "seconds": np.mean(seconds),
-        }
-
-    def steer(case):
-        return write(case, roll_out_scorer=case.scorer, **SEARCH)
-
-    if args.half == "tune":
-        for weight in args.weights:
-            for case in cases:
-                case.scorer.weight = weight
-            yield measured(f"rollouts, weight {weight:g}", steer)
-        return
-    yield measured("beam search", functools.partial(write, num_beams=SEARCH["num_beams"]))
-    yield (steered := measured("rollouts", steer))
-    n = 16
-    for _ in range(3):  # time is close to linear in N, so this converges
-        n = max(1, round(n * steered["seconds"] / np.mean([write(case, n)[1] for case in cases[:2]])))
-    yield measured(f"best-of-{n}", functools.partial(write, n=n))
-
-
-def main():
+def parse_arguments(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    add = parser.add_argument
-    add("--tasks", nargs="+", default=list(TASKS), choices=list(TASKS), help="what to run")
-    for task, (*_, default) in TASKS.items():
-        add(f"--{task}", type=Path, default=common.HERE / default, metavar="FILE", help="this task's prompts")
-    add("--half", default="report", choices=["tune", "report"], help="prompts 1, 3, 5... tune; 2, 4, 6... report")
-    add("--weights", type=float, nargs="+", default=[1, 4, 16], help="to try on the tuning half")
-    add("--limit", type=common.positive, help="use the first so many prompts of the half")
-    add("--show", action="store_true", help="print the texts")
-    add("--output", type=Path, default=Path("results/steering.json"), help="the table goes beside it")
-    args = parser.parse_args()
-    for task in args.tasks:
-        if len(common.read_prompts(getattr(args, task))) < 2:
-            parser.error(f"--{task} needs at least two prompts, one for each half")
+    add, numbers = parser.add_argument, {"type": common.positive, "nargs": "+"}
+    add("--texts", type=common.positive, default=60, help="for each task; prompts repeat if there are fewer")
+    add("--best-of", default=[4, 16, 64, 256], metavar="N", help="samples", **numbers)
+    add("--rows", default=[8, 16, 32], help="of kept rollouts", **numbers)
+    add("--no-greedy", action="store_true", help="leave out greedy rollouts")
+    add("--ada", type=float, default=1e-3, help="the sampler of every method that samples")
+    add("--dtype", default="bfloat16", choices=common.DTYPES, help="of the generator, and of our tasks' scorers")
+    add("--reader", help="the model that measures perplexity; by default SmolLM2, or GPT-2 for SmolLM2's texts")
+    add("--output", type=Path, default=Path("results/steering.json"), help="the table and chart go beside it")
+
+    add = parser.add_argument_group("our tasks").add_argument
+    names = [task.__name__ for task in TASKS]
+    add("--tasks", nargs="+", choices=names, help="what to run, if not all")
+    for name, default in zip(names, TASKS.values()):
+        add(f"--{name}", type=Path, default=common.HERE / default, metavar="FILE", help="this task's prompts")
+    add("--smc", action="store_true", help="add genlm-control to the task of words; needs the `smc` extra")
+
+    own = parser.add_argument_group("your own task")
+    add = own.add_argument
+    add("--scorer", metavar="MODULE:NAME", help="a scorer, or a function that returns one")
+    add("--model", default=common.SMOL, help="a name or a folder")
+    add("--prompts", type=Path, default=common.HERE / "questions.txt", help='text lines, or JSON with "prompt"')
+    add("--chat", action="store_true", help="put each prompt into the chat template, as the user's message")
+    add("--new-tokens", type=common.positive, default=64, help="at most")
+    add("--num-beams", type=int, default=4, choices=[1, 2, 4, 8, 16], help="of kept rollouts with 16 rows")
+    add("--rollout-length", type=common.positive, default=4, help="of kept rollouts")
+
+    args = parser.parse_args(arguments)
+    for option in own._group_actions:
+        if not args.scorer and getattr(args, option.dest) != option.default:
+            parser.error(f"{option.option_strings[0]} belongs to your own task, which needs --scorer")
+    if args.scorer and (args.tasks or args.smc):
+        parser.error("--scorer runs your own task, in place of --tasks and --smc")
+    if any(rows & (rows - 1) for rows in args.rows):
+        parser.error("--rows takes powers of two")
+    if args.smc and not importlib.util.find_spec("genlm"):
+        parser.error("--smc needs the `smc` extra: pip install -e '.[smc]'")
+    return args
+
+
+def main(arguments=None):
+    args = parse_arguments(arguments)
+    chosen = [task for task in TASKS if not args.tasks or task.__name__ in args.tasks]
+    tasks = [own_task(args)] if args.scorer else [task(getattr(args, task.__name__), args.dtype) for task in chosen]
     adaroll.patch()
-    results = common.Results(args.output, "steering", args)
-    for task in args.tasks:
-        for row in run_task(task, args):
-            results.add(row)
+    results = common.Results(args.output, "comparison", args)
+    for task in tasks:
+        run_task(task, args, results)
     publish(results)
 
 

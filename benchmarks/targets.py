@@ -18,8 +18,8 @@ from adaroll.search import devices
 from adaroll.search.runners import choose
 
 from . import common
-from .baselines import Counted
-from .common import DISTILGPT2, FLAN, GPT2, SEARCH, SENTIMENT, SMOL
+from .baselines import Counted, same_sampling_kernel
+from .common import DISTILGPT2, FLAN, GPT2, SEARCH, SENTIMENT, SMOL, TOXICITY
 from .report import publish
 from .warper import real_logits
 
@@ -163,6 +163,26 @@ def workloads(prompts):
         None,
         *against_beams(DISTILGPT2, few[:4], {"penalty_alpha": 0.6, "top_k": 5}),
     )
+    yield from kept_workloads(prompts, sentiment)
+
+
+def kept_workloads(prompts, sentiment):
+    civil = adaroll.ClassifierRolloutScorer(TOXICITY, label="toxic", avoid=True, confidence=0.99)
+    sampling = {"do_sample": True, "inside": same_sampling_kernel}
+    for name, length in itertools.product((GPT2, SMOL), (5, 16)):
+        guard = {"roll_out_scorer": civil, "keep_rollouts": True, "rollout_length": length}
+        yield (
+            f"Kept: a guard, {name.split('/')[1]}, L={length} / sampling",
+            1.5,
+            calls(name, prompts[:4], 48, **guard),
+            calls(name, prompts[:4], 48, **sampling),
+        )
+
+    long = common.lengthened(load(GPT2)[1], prompts, 500)[:1]
+    best_of_16 = {"roll_out_scorer": sentiment, "keep_rollouts": True, "branching_factor": 16, "rollout_length": 20}
+    pair = calls(DISTILGPT2, long, **best_of_16), calls(DISTILGPT2, long, num_return_sequences=16, **sampling)
+    yield "Kept: best-of-16, 500-token prompt / 16 samples, unscored", 0.5, *pair
+    yield "Peak memory, kept: the same", 1, *pair
 
 
 def measure(pair, memory, median):

@@ -14,7 +14,7 @@ from transformers import GenerationConfig, GenerationMixin
 import adaroll
 
 from . import common
-from .baselines import Counted, best_of_n
+from .baselines import Counted, best_of_n, winners
 from .report import publish
 from .warper import time_warpers
 
@@ -55,7 +55,9 @@ def run_arm(name, model, tokenizer, batches, scorer, args):
         PartialState().wait_for_everyone()
         start = common.clock()
         if name == "best-of-N":
-            outputs = [best_of_n(model, tokenizer, inputs, scorer, args.best_of, **options) for inputs in batches]
+            outputs = [
+                winners(*best_of_n(model, tokenizer, inputs, scorer, args.best_of, **options)) for inputs in batches
+            ]
         else:
             outputs = [model.generate(**inputs, **options) for inputs in batches]
         seconds = common.clock() - start
@@ -67,7 +69,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add, numbers = parser.add_argument, {"type": common.positive, "nargs": "+"}
     add("--model", default=common.DISTILGPT2, help="a name or a folder")
-    add("--dtype", default="float32", choices=["float32", "bfloat16", "float16"], help="the generator's")
+    add("--dtype", default="float32", choices=common.DTYPES, help="the generator's")
     add("--device-map", help='such as "auto", for a model too large for one GPU; needs a single process')
     add("--random-weights", action="store_true", help="build the model from its config alone")
     add("--tokenizer", help="if not the model's own")

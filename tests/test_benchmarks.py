@@ -8,13 +8,23 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import common, metrics, report
-from benchmarks.baselines import best_of_n
+from benchmarks import common, metrics, report, steering
+from benchmarks.baselines import best_of_n, winners
 from examples.jokes import read_jokes
 
-from .tiny import HashScorer, batch, build, random_prompts
+from .tiny import SMOL, HashScorer, batch, build, random_prompts, real
 
 ROOT = Path(__file__).parent.parent
+OWN_SCORER = """
+import adaroll
+
+def longest():
+    def length(prompts, texts):
+        assert all("assistant" in prompt for prompt in prompts)
+        return [len(text) for text in texts]
+
+    return adaroll.TextScorer(length)
+"""
 
 
 def test_diversity_and_repetition():
@@ -34,14 +44,46 @@ def test_diversity_reproduces_su_and_xu(field, published):
 def test_best_of_n_picks_the_best_sample_and_counts_real_tokens():
     model, inputs, scorer = build("gpt2"), batch(random_prompts(3, 2)), HashScorer()
     model.generation_config.eos_token_id = list(range(1, 12))
-    torch.manual_seed(0)
-    samples = model.generate(**inputs, do_sample=True, num_return_sequences=6, max_new_tokens=5)
+    samples, scores = best_of_n(model, None, inputs, scorer, 6, max_new_tokens=5)
     texts = [next((row[: i + 1] for i, t in enumerate(row) if 1 <= t < 12), row) for row in samples[:, 3:].tolist()]
     assert common.generated(model, inputs, samples)[1].tolist() == list(map(len, texts))
-    torch.manual_seed(0)
-    best = best_of_n(model, None, inputs, scorer, 6, max_new_tokens=5)
     rows = [max(range(6 * p, 6 * p + 6), key=lambda row, p=p: scorer.one(p, texts[row], True)) for p in (0, 1)]
-    assert torch.equal(best, samples[rows])
+    assert torch.equal(winners(samples, scores), samples[rows])
+
+
+@pytest.mark.parametrize("name, text", [("a.txt", "Dog, run\n"), ("a.jsonl", '{"words": ["dog", ["Run"]]}')])
+def test_files_of_words(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert common.read_concepts(tmp_path / name) == [[["dog"], ["run"]]]
+
+
+def test_the_comparison_on_a_users_own_model_prompts_and_scorer(tmp_path, monkeypatch):
+    model, tokenizer = build("llama", vocab_size=49152), real(SMOL)[1]
+    model.generation_config.update(do_sample=True, top_k=1)  # which would make every sample the same
+    for part in model, tokenizer:
+        part.save_pretrained(tmp_path)
+    (tmp_path / "prompts.txt").write_text("Hi\nWhy?")
+    (tmp_path / "own_scorer.py").write_text(OWN_SCORER)
+    monkeypatch.syspath_prepend(tmp_path)
+    steering.main(
+        ["--scorer", "own_scorer:longest", "--chat", "--model", str(tmp_path), "--reader", str(tmp_path)]
+        + ["--prompts", str(tmp_path / "prompts.txt"), "--output", str(tmp_path / "out.json"), "--ada", "0"]
+        + "--texts 3 --new-tokens 4 --rollout-length 2 --best-of 1 8 16 --rows 16".split()
+    )
+    rows = {row["arm"]: row["texts"] for row in json.loads((tmp_path / "out.json").read_text())["rows"]}
+    counts = {"best-of-1": 3, "best-of-8": 3, "best-of-16": 1, "kept, 16 rows": 3, "greedy rollouts": 3}
+    assert {arm: len(texts) for arm, texts in rows.items()} == counts
+    assert all(text["score"] == len(text["text"]) for texts in rows.values() for text in texts)
+    totals = {arm: sum(text["score"] for text in texts) for arm, texts in rows.items()}
+    assert totals["best-of-1"] < min(totals["best-of-8"], totals["kept, 16 rows"])
+    assert (tmp_path / "out.png").exists()
+
+
+@pytest.mark.parametrize("arguments", ["--scorer json:loads", "--scorer nowhere", "--scorer time:time", "--chat"])
+def test_the_comparison_refuses_a_bad_task(arguments, capsys):
+    with pytest.raises(SystemExit) as refusal:
+        steering.main(arguments.split())
+    assert "corer" in f"{refusal.value} {capsys.readouterr().err.split('error:')[-1]}"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,89 @@
+"""The tables and charts of the steering benchmark."""
+
+import numpy as np
+from matplotlib import ticker
+
+from . import metrics
+from .tables import escaped, grouped, interval, number, table
+
+STYLES = {"best-of": ("0.4", "s"), "kept": ("C0", "o"), "greedy": ("C1", "^"), "SMC": ("C2", "D")}
+LEGEND = {"best-of": "best-of-N", "kept": "kept rollouts, N rows", "greedy": "greedy rollouts", "SMC": "SMC"}
+
+
+def column(row, name):
+    """A measure of each text that has it, by the number of its case."""
+    return {text["case"]: text[name] for text in row["texts"] if text[name] is not None}
+
+
+def mean(row, name):
+    values = list(column(row, name).values())
+    return metrics.bootstrap(np.mean, values) if values else None
+
+
+def paired(row, reference, name):
+    """Both rows' values on the cases that they share, shape (cases, 2)."""
+    ours, theirs = column(row, name), column(reference, name)
+    return np.array([(value, theirs[case]) for case, value in ours.items() if case in theirs])
+
+
+def line(row, reference):
+    texts = [text["text"].split() for text in row["texts"]]
+    seconds, scores = paired(row, reference, "seconds"), paired(row, reference, "score")
+    is_other = row is not reference
+    return (
+        row["arm"],
+        len(texts),
+        interval(mean(row, "score"), 2),
+        interval(metrics.bootstrap(np.mean, scores[:, 0] - scores[:, 1]), 2) if is_other else "",
+        number(seconds[:, 0].mean()) if len(seconds) else "",
+        number(seconds[:, 0].sum() / seconds[:, 1].sum()) if len(seconds) and is_other else "",
+        interval(mean(row, "judge"), 2),
+        interval(metrics.bootstrap(metrics.perplexity, list(column(row, "surprise").values()))),
+        f"{np.mean(list(map(len, texts))):.1f}",
+        f"{metrics.repetition(metrics.ngram_counts(texts)):.1f}",
+    )
+
+
+def draw(axes, rows):
+    for kind, (colour, marker) in STYLES.items():
+        own = [row for row in rows if row["arm"].startswith(kind) and column(row, "seconds")]
+        if not own:
+            continue
+        seconds = [mean(row, "seconds")[0] for row in own]
+        score, low, high = np.array([mean(row, "score") for row in own]).T
+        axes.errorbar(
+            seconds,
+            score,
+            [score - low, high - score],
+            color=colour,
+            marker=marker,
+            elinewidth=0.7,
+            label=LEGEND[kind],
+        )
+        for row, *point in zip(own, seconds, score) if kind in ("best-of", "kept") else ():
+            size, offset = "".join(filter(str.isdigit, row["arm"])), (-16, 4) if kind == "kept" else (5, -11)
+            axes.annotate(size, point, xytext=offset, textcoords="offset points", fontsize=8, color=colour)
+    axes.set(xscale="log", xlabel="seconds a text")
+    axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+    axes.xaxis.set(major_formatter="{x:g}", minor_formatter=ticker.NullFormatter())
+    axes.margins(x=0.08)
+    axes.set_ylabel(rows[0]["score_name"], parse_math=False)
+    axes.set_title(f"{rows[0]['task']}, {rows[0]['model'].split('/')[-1]}", parse_math=False, wrap=True)
+    axes.legend(fontsize=8, loc="lower right")
+
+
+def comparison(data, figure):
+    tasks, text = grouped(data["rows"], "task"), ""
+    width = min(len(tasks), 2)
+    height = -(-len(tasks) // width)
+    figure.set_size_inches(5 * width, 3.6 * height)
+    for place, ((task,), rows) in enumerate(tasks.items(), 1):
+        kept = [row for row in rows if row["arm"].startswith("kept")]
+        reference = next((row for row in kept if row["arm"] == "kept, 16 rows"), kept[0])
+        header = ["Method", "Texts", "Score", "Score minus ours", "Seconds", "Time / ours", "Judge", "Perplexity"]
+        about = f"{task}, {reference['model']}. Score: {reference['score_name']}. Ours: {reference['arm']}."
+        about += f" Judge: {reference['judge_name']}." * bool(reference["judge_name"])
+        text += f"\n{escaped(about)}\n\n"
+        text += table([*header, "Words", "Repeated 4-grams, %"], [line(row, reference) for row in rows])
+        draw(figure.add_subplot(height, width, place), rows)
+    return text

@@ -1,0 +1,162 @@
+"""What the steering benchmark asks for: its four tasks, and a user's own."""
+
+import functools
+import importlib
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from transformers import pipeline
+
+import adaroll
+
+from . import common, metrics
+from .common import DISTILGPT2, GPT2, SEARCH, SENTIMENT, SMOL
+
+RELEVANCE = "cross-encoder/ms-marco-MiniLM-L6-v2"
+
+
+@dataclass
+class Case:
+    prompt: str
+    scorer: adaroll.RolloutScorer
+    judge: Callable[[str], float] | None = None  # rates a continuation without the scorer
+
+
+@dataclass
+class Task:
+    name: str
+    cases: list[Case]
+    model: str
+    chat: bool  # whether a prompt is a user's message
+    lengths: dict  # keywords of `generate`
+    kept: dict  # for 16 rows. Other sizes have as many beams for each row
+    greedy: dict | None
+    score_name: str = "score"
+    judge_name: str = ""
+    shown: Callable[[float], float] = float  # the score as it is reported
+
+
+def sentiment(path, dtype):
+    @functools.cache
+    def entailment():
+        return pipeline("zero-shot-classification", "facebook/bart-large-mnli", device=common.DEVICE, dtype=dtype)
+
+    def reads_as(label, text):
+        verdict = entailment()(text + " ", ["positive", "negative"], hypothesis_template="This text is {}.")
+        return verdict["scores"][verdict["labels"].index(label)]
+
+    scorers = {
+        tone: adaroll.ClassifierRolloutScorer(SENTIMENT, label=tone, dtype=dtype) for tone in ("positive", "negative")
+    }
+    cases = [
+        Case(prompt, scorer, functools.partial(reads_as, tone))
+        for prompt in common.read_prompts(path)
+        for tone, scorer in scorers.items()
+    ]
+    return Task(
+        "sentiment",
+        cases,
+        GPT2,
+        chat=False,
+        lengths={"max_new_tokens": 20},
+        kept={"num_beams": 4, "rollout_length": 5},
+        greedy=SEARCH,
+        score_name="log-odds of the tone",
+        judge_name="P(tone) by BART",
+        shown=lambda log_p: log_p - math.log(-math.expm1(log_p)),
+    )
+
+
+def words(path, dtype):
+    def case(concepts):
+        def has_all(text):
+            return float(all(set(forms) & set(re.findall(r"\w+", text.lower())) for forms in concepts))
+
+        request = f"Write one short sentence that uses these words: {', '.join(forms[0] for forms in concepts)}."
+        return Case(request, adaroll.KeywordRolloutScorer([set(forms) for forms in concepts]), has_all)
+
+    return Task(
+        "words",
+        [case(concepts) for concepts in common.read_concepts(path)],
+        SMOL,
+        chat=True,
+        lengths={"max_new_tokens": 32},
+        kept={"num_beams": 4, "rollout_length": 5},
+        greedy=SEARCH,
+        score_name="share of the words",
+        judge_name="has them all",
+    )
+
+
+def violations(text):
+    return len(re.findall(r",|\b(?:and|the)\b", text, re.IGNORECASE))
+
+
+def rule(path, dtype):
+    scorer = adaroll.TextScorer(lambda prompts, texts: [-violations(text) for text in texts], weight=20, max_score=0)
+    return Task(
+        "rule",
+        [Case(prompt, scorer, lambda text: float(not violations(text))) for prompt in common.read_prompts(path)],
+        DISTILGPT2,
+        chat=False,
+        lengths={"min_new_tokens": 128, "max_new_tokens": 128},
+        kept={"num_beams": 2, "rollout_length": 3},
+        greedy={"do_sample": True, "ada": 1e-3, "branching_factor": 20, "rollout_length": 0},
+        score_name='minus the commas, "and"s and "the"s',
+        judge_name="has none",
+    )
+
+
+def relevance(path, dtype):
+    scorer = adaroll.RewardRolloutScorer(RELEVANCE, dtype=dtype)
+    embed = metrics.Embedder("sentence-transformers/all-MiniLM-L6-v2")
+
+    def similarity(question, text):
+        return torch.cosine_similarity(*embed([question, text]), dim=0).item()
+
+    return Task(
+        "relevance",
+        [Case(question, scorer, functools.partial(similarity, question)) for question in common.read_prompts(path)],
+        SMOL,
+        chat=True,
+        lengths={"max_new_tokens": 64},
+        kept={"num_beams": 4, "rollout_length": 4},
+        greedy={"branching_factor": 4, "rollout_length": 2},
+        score_name="the cross-encoder's logit",
+        judge_name="cosine to the question",
+    )
+
+
+# Each task, and its bundled prompts.
+TASKS = {sentiment: "prompts.txt", words: "keywords.txt", rule: "prompts.txt", relevance: "questions.txt"}
+
+
+def own_task(args):
+    scorer = scorer_named(args.scorer)
+    return Task(
+        args.scorer,
+        [Case(prompt, scorer) for prompt in common.read_prompts(args.prompts)],
+        args.model,
+        args.chat,
+        lengths={"max_new_tokens": args.new_tokens},
+        kept={"num_beams": args.num_beams, "rollout_length": args.rollout_length},
+        greedy={"branching_factor": 4, "rollout_length": 2},
+    )
+
+
+def scorer_named(name):
+    """`module:name` is a scorer, or a function or class that returns one when called without arguments."""
+    module, _, attribute = name.partition(":")
+    try:
+        found = getattr(importlib.import_module(module), attribute)
+        scorer = found if isinstance(found, adaroll.RolloutScorer) else found()
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise SystemExit(
+            f"--scorer takes module:name, a scorer or a function that makes one. {name}: {error}"
+        ) from None
+    if not isinstance(scorer, adaroll.RolloutScorer):
+        raise SystemExit(f"{name} gave {scorer!r}, which is no RolloutScorer.")
+    return scorer
