@@ -45,6 +45,7 @@ bench-quick: .venv/ready
 examples-quick: .venv/ready
 	$(BIN)/python examples/jokes.py examples/jokes.txt --from-scratch --width 32 --steps 30 --count 1
 	$(BIN)/python examples/ant_hill.py --steps 200 --ants 4
+	$(BIN)/python examples/draw_search.py results
 
 patches: .venv/ready
 	$(BIN)/python -m patches.series write

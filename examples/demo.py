@@ -1,5 +1,6 @@
-"""Both methods on GPT-2, each beside what people use today."""
+"""A small chat model's answers to ordinary requests: sampled once, the best of 64, and steered with 16 rows."""
 
+import re
 import time
 
 import torch
@@ -10,38 +11,43 @@ import adaroll
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 adaroll.patch()
+chat = transformers.pipeline("text-generation", "HuggingFaceTB/SmolLM2-135M-Instruct")
 
-device = "cuda" if torch.cuda.is_available() else "cpu"
-model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2").to(device)
-tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
-scorer = adaroll.ClassifierRolloutScorer(
-    "distilbert/distilbert-base-uncased-finetuned-sst-2-english", label="POSITIVE"
-)
+NEW_TOKENS = 48
+METHODS = {
+    "sampled once": {"branching_factor": 1},
+    "best of 64": {"branching_factor": 64, "rollout_length": NEW_TOKENS},
+    "steered, 16 rows": {"num_beams": 4, "branching_factor": 4},
+}
 
 
-def compare(prompt, methods, **shared):
-    print(f"\n{prompt} ...")
-    inputs = tokenizer(prompt, return_tensors="pt").to(device)
-    for name, options in methods.items():
-        model.generate(**inputs, **options, max_new_tokens=2)  # warm-up
+def plain_style(prompts, answers):
+    return [-len(re.findall(r",|\bthe\b", answer, re.IGNORECASE)) for answer in answers]
+
+
+words = ["dog", "piano", "rain", "window"]
+REQUESTS = [
+    (
+        f"Write one sentence with the words {', '.join(words)}.",
+        "the share of those words",
+        adaroll.KeywordRolloutScorer(words),
+    ),
+    ("Why is the sky blue?", 'minus 1 for each comma and "the"', adaroll.TextScorer(plain_style, max_score=0)),
+    ("What causes the seasons?", "relevance", adaroll.RewardRolloutScorer("cross-encoder/ms-marco-MiniLM-L6-v2")),
+]
+
+for request, meaning, scorer in REQUESTS:
+    print(f"\n{request} (Score: {meaning}.)")
+    messages = [{"role": "user", "content": request}]
+    inputs = chat.tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+    )
+    options = {**inputs.to(chat.device), "roll_out_scorer": scorer, "keep_rollouts": True, "ada": 1e-3}
+    chat.model.generate(**options, max_new_tokens=2)  # warm-up
+    for name, sizes in METHODS.items():
         torch.manual_seed(0)
         start = time.perf_counter()
-        output = model.generate(**inputs, **options, **shared)
-        text = tokenizer.decode(output[0, inputs.input_ids.shape[1] :], skip_special_tokens=True)
-        seconds = time.perf_counter() - start
-        labels = output.masked_fill(torch.arange(output.shape[1], device=device) < inputs.input_ids.shape[1], -100)
-        with torch.no_grad():
-            perplexity = model(output, labels=labels).loss.exp()
-        (positive,) = scorer.classifier.get_scores([text])
-        print(f"\n  {name}: {seconds:.1f} s, perplexity {perplexity:.1f}, P(positive) {positive:.2f}")
-        print("   ", " ".join(text.split()))
-
-
-compare(
-    "The lighthouse keeper climbed the stairs and",
-    {"top_p=0.95": {"do_sample": True, "top_p": 0.95, "top_k": 0}, "ada=5e-4": {"ada": 5e-4}},
-    max_new_tokens=60,
-)
-for prompt in "Our flight was cancelled twice, and", "The food at this restaurant was cold, and":
-    steered = {"num_beams": 5, "roll_out_scorer": scorer, "branching_factor": 20, "rollout_length": 5}
-    compare(prompt, {"beam search": {"num_beams": 5}, "steered to positive": steered}, max_new_tokens=20)
+        output = chat.model.generate(**options, **sizes, max_new_tokens=NEW_TOKENS, return_dict_in_generate=True)
+        answer = chat.tokenizer.decode(output.sequences[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        print(f"\n  {name}: score {output.rollout_scores.item():.2f}, {time.perf_counter() - start:.1f} s")
+        print("   ", " ".join(answer.split()))

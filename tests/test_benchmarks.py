@@ -149,6 +149,13 @@ def test_stored_results_open_and_give_the_published_tables(tmp_path, path):
 
 
 @pytest.mark.parametrize(
+    "name, cell", [("steering", "| sentiment | best-of-52 | 40 |"), ("targets", "| 2.25 (2.22 to")]
+)
+def test_results_that_the_first_release_wrote_still_render(tmp_path, name, cell):
+    assert cell in report.render(Path(shutil.copy(ROOT / f"tests/results/{name}.json", tmp_path)))
+
+
+@pytest.mark.parametrize(
     "name, text",
     [
         ("a.csv", 'ID,Joke\n1,"One, ""two"""\n2,Three\n'),
