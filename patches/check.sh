@@ -16,5 +16,10 @@ echo "adaroll's patch on top of the series"
 
 echo "The series' own tests, the first patch also alone"
 (cd "$fork" && "$python" -m unittest discover -q -s tests/generation)
+"$python" tests/upstream_modes.py >"$scratch/with-the-series"
 git -C "$fork" checkout -q HEAD~
 (cd "$fork" && "$python" -m unittest discover -q -s tests/generation)
+
+echo "Upstream's own modes, with and without the series"
+git -C "$fork" checkout -q HEAD~
+"$python" tests/upstream_modes.py | diff - "$scratch/with-the-series"

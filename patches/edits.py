@@ -194,7 +194,7 @@ def add_rollouts(tree):
     )
     tree.insert(
         UTILS,
-        '        trust_remote_code = kwargs.pop("trust_remote_code", None)\n',
+        "        # 0.b. If requested",  # after a repository has been handed `generate`'s `locals()`
         """\
         from .rollout.generate import rollout_search  # imported here because it needs this module
         from .rollout.sampling import search_samples
@@ -206,6 +206,7 @@ def add_rollouts(tree):
             changed, search_fields = keywords_for_generate(kwargs, generation_config, self.generation_config)
             kwargs.update(changed)
         asks_to_sample = search_samples(generation_config, kwargs)
+
 """,
     )
     tree.insert(

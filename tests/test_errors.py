@@ -35,7 +35,7 @@ REFUSED = [
     ("num_beam_groups", {"num_beams": 4, "num_beam_groups": 2, "diversity_penalty": 1.0}),
     ("force_words_ids", {"num_beams": 2, "force_words_ids": [[3]]}),
     ("custom_generate", {"custom_generate": lambda *args, **kwargs: None}),
-    ("custom_generate", {"custom_generate": "some/folder"}),
+    pytest.param("custom_generate", {"custom_generate": "some/folder"}, marks=pytest.mark.addon),
     ("paged", {"cache_implementation": "paged"}),
     ("FSDP and DeepSpeed ZeRO-3", {"synced_gpus": True}),
     ("streamer", {"streamer": SimpleNamespace(put=len), "num_beams": 2, "num_return_sequences": 2}),
