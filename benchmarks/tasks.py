@@ -13,7 +13,7 @@ from transformers import pipeline
 import adaroll
 
 from . import common, metrics
-from .common import DISTILGPT2, GPT2, SEARCH, SENTIMENT, SMOL
+from .common import GPT2, SEARCH, SENTIMENT, SMOL
 
 RELEVANCE = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
@@ -100,10 +100,10 @@ def rule(path, dtype):
     return Task(
         "rule",
         [Case(prompt, scorer, lambda text: float(not violations(text))) for prompt in common.read_prompts(path)],
-        DISTILGPT2,
-        chat=False,
+        SMOL,  # a small base model would keep the rule by writing nothing but line breaks
+        chat=True,
         lengths={"min_new_tokens": 128, "max_new_tokens": 128},
-        kept={"num_beams": 2, "rollout_length": 3},
+        kept={"num_beams": 4, "rollout_length": 3},
         greedy={"do_sample": True, "ada": 1e-3, "branching_factor": 20, "rollout_length": 0},
         score_name='minus the commas, "and"s and "the"s',
         judge_name="has none",
@@ -131,7 +131,7 @@ def relevance(path, dtype):
 
 
 # Each task, and its bundled prompts.
-TASKS = {sentiment: "prompts.txt", words: "keywords.txt", rule: "prompts.txt", relevance: "questions.txt"}
+TASKS = {sentiment: "prompts.txt", words: "keywords.txt", rule: "questions.txt", relevance: "questions.txt"}
 
 
 def own_task(args):
