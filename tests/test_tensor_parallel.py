@@ -1,6 +1,7 @@
 """Both methods on a model that is split over two processes. Run as a module, this file is one of the two."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -44,4 +45,5 @@ if __name__ == "__main__":
     model = hf.AutoModelForCausalLM.from_pretrained(sys.argv[1], tp_plan="auto")
     assert model.tp_size == 2
     Path(sys.argv[1], f"{torch.distributed.get_rank()}.json").write_text(json.dumps(results(model)))
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()
+    os._exit(0)  # gloo's threads sometimes abort the process while the interpreter shuts down
