@@ -21,8 +21,11 @@ METHODS = {
 }
 
 
-def plain_style(prompts, answers):
-    return [-len(re.findall(r",|\bthe\b", answer, re.IGNORECASE)) for answer in answers]
+def plain_style(prompts, answers, finished):
+    """Saying nothing would keep the rule, so an answer that ends loses a point for each word short of 25."""
+    slips = [len(re.findall(r",|\bthe\b", answer, re.IGNORECASE)) for answer in answers]
+    missing = [max(25 - len(answer.split()), 0) * is_finished for answer, is_finished in zip(answers, finished)]
+    return [-sum(faults) for faults in zip(slips, missing)]
 
 
 words = ["dog", "piano", "rain", "window"]
@@ -32,7 +35,11 @@ REQUESTS = [
         "the share of those words",
         adaroll.KeywordRolloutScorer(words),
     ),
-    ("Why is the sky blue?", 'minus 1 for each comma and "the"', adaroll.TextScorer(plain_style, max_score=0)),
+    (
+        "Why is the sky blue?",
+        'minus 1 for each comma and "the", in 25 words or more',
+        adaroll.TextScorer(plain_style, max_score=0),
+    ),
     ("What causes the seasons?", "relevance", adaroll.RewardRolloutScorer("cross-encoder/ms-marco-MiniLM-L6-v2")),
 ]
 
