@@ -33,7 +33,7 @@ class Task:
     chat: bool  # whether a prompt is a user's message
     lengths: dict  # keywords of `generate`
     kept: dict  # for 16 rows. Other sizes have as many beams for each row
-    greedy: dict | None
+    greedy: dict
     score_name: str = "score"
     judge_name: str = ""
     shown: Callable[[float], float] = float  # the score as it is reported

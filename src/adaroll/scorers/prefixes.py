@@ -57,8 +57,9 @@ class PrefixCache:
     def logits(self, texts: Sequence[Tokens], prompts: Sequence[int]) -> torch.Tensor:
         """Shape (len(texts), labels). `prompts` says which texts are likely to begin alike."""
         rows = [(prompt, self._up_to_pooled_token(text)) for prompt, text in zip(prompts, texts)]
+        place = {row: number for number, row in enumerate(sorted(set(rows)))}  # the order in which they run
         batches: dict[int, list[Tokens]] = {}
-        for prompt, text in sorted(set(rows)):
+        for prompt, text in place:
             batches.setdefault(prompt, []).append(text)
 
         free = self._free_slots(sum(len(text) for batch in batches.values() for text in batch))
@@ -78,7 +79,6 @@ class PrefixCache:
 
         states = torch.cat([self._run(chunk, is_last) for chunk, is_last in _passes(pieces)])
         self.recent = recent
-        place = {row: number for number, row in enumerate(sorted(set(rows)))}
         return self.model.score(states).float().cpu()[[place[row] for row in rows]]
 
     def _up_to_pooled_token(self, text: Tokens) -> Tokens:

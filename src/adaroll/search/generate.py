@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -45,6 +46,7 @@ def rollout_search(
     keeps = settings.keep_rollouts
     tracer = Tracer() if settings.output_trace else None
     endings = Endings(stopping_criteria, prompt_ids, keeps, tracer)
+    settings = replace(settings, rollout_length=min(settings.rollout_length, endings.max_new_tokens))
     processors = Processors(logits_processor, prompt_ids, settings.upstream_beams, settings.rows_per_prompt, keeps)
     if streamer is not None:
         check_streaming(settings, len(inputs_tensor))
@@ -60,8 +62,7 @@ def rollout_search(
         scored_prompts = inputs_tensor if model.config.is_encoder_decoder else prompt_ids
         mask = model_kwargs.get("attention_mask")
         judge = Judge(roll_out_scorer, generator, tree, scored_prompts, mask, recorder.pad)
-        lookahead = min(settings.rollout_length, endings.max_new_tokens)
-        with _extender(recorder, processors, endings, settings.texts_per_prompt, lookahead) as extender:
+        with _extender(recorder, processors, endings, settings.texts_per_prompt, settings.rollout_length) as extender:
             strategy = KeptRolloutSearch if keeps else GreedyRolloutSearch
             results = strategy(settings, extender, judge, recorder).run()
     return recorder.beam_output(

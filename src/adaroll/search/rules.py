@@ -38,6 +38,7 @@ _STATELESS_WHEN_SAMPLING = {
 }
 
 BANNED = -1e8  # a log-probability below this stands for -inf, which `remove_invalid_values` and others make finite
+NO_FIRST_TOKEN = "The logits processors allow no first token. Loosen the call's constraints."
 
 
 def _is_known(processor: Any, samples_rollouts: bool) -> bool:

@@ -9,6 +9,7 @@ from ..devices import upload
 from ..extend import Extender, ranked_tokens, top_tokens
 from ..judge import Judge
 from ..output import Recorder, Results
+from ..rules import NO_FIRST_TOKEN
 from ..settings import Settings
 from ..trace import Tracer
 from ..tree import NONE
@@ -30,7 +31,6 @@ class GreedyRolloutSearch:
         self.recorder = recorder
         self.tree = extender.tree
         self.endings = extender.endings
-        self.rollout_length = min(settings.rollout_length, self.endings.max_new_tokens)
 
         # Upstream shows the caller's stopping criteria this many of the best candidates, and selects among those.
         shown = max(2, 1 + len(self.endings.eos)) * settings.num_beams
@@ -145,7 +145,9 @@ class GreedyRolloutSearch:
             for number in range(chunks):
                 part = slice(number * len(columns) // chunks, (number + 1) * len(columns) // chunks)
                 chunk = searches[part], columns[part]
-                leaves = self.extender.roll_out(self._nodes(candidates, chunk), self.rollout_length, self._guess)
+                leaves = self.extender.roll_out(
+                    self._nodes(candidates, chunk), self.settings.rollout_length, self._guess
+                )
                 candidates["score"][chunk] = self.judge(leaves)
                 if self.recorder.tracer is not None:
                     self.scored_ids.update(zip(_names(candidates[chunk]), self.tree.token_lists(leaves)))
@@ -181,7 +183,7 @@ class GreedyRolloutSearch:
         log_probs = favourites["log_prob"]
 
         guesses = [nodes[exists]]
-        for _ in range(min(self.rollout_length + 1, _GUESSED_STEPS) - 1):
+        for _ in range(min(self.settings.rollout_length + 1, _GUESSED_STEPS) - 1):
             parents = nodes[:, :num_parents]
             totals = log_probs[:, : parents.shape[1], None] + tree.next_log_probs[parents, :breadth]
             totals[~tree.expanded[parents]] = -np.inf
@@ -229,7 +231,7 @@ class GreedyRolloutSearch:
         # Where no token was allowed and nothing has finished, the beams end where they are.
         if (stuck := ~best["exists"][:, 0] & ~self.finished["exists"][:, 0]).any():
             if self.length == 1:
-                raise ValueError("The logits processors allow no first token. Loosen the call's constraints.")
+                raise ValueError(NO_FIRST_TOKEN)
             ending[stuck] = self.beams[stuck]
             self._end(ending, stuck[:, None] & ending["exists"])
         self._finish(ending)

@@ -12,6 +12,7 @@ from ..draw import Sampler
 from ..extend import Extender
 from ..judge import Judge
 from ..output import DrawnSteps, Recorder, Results
+from ..rules import NO_FIRST_TOKEN
 from ..settings import Settings
 from ..trace import Tracer
 from ..tree import NONE
@@ -37,7 +38,6 @@ class KeptRolloutSearch:
         self.recorder = recorder
         self.tree = extender.tree
         self.free_rows = extender.free_rows
-        self.rollout_length = min(settings.rollout_length, extender.endings.max_new_tokens)
         self.steps = DrawnSteps(recorder) if recorder.wants_steps else None
         self.sampler = Sampler(extender, recorder.prompts, self.steps.add if self.steps else None)
 
@@ -91,9 +91,9 @@ class KeptRolloutSearch:
         rows = self.rows[searches, places]
         chunks = math.ceil(len(rows) / self.sampler.runner.max_rows)
         for chunk in np.array_split(rows, chunks):  # views of `rows`
-            nodes, log_probs, stuck = self.sampler.draw(chunk["node"], self.rollout_length)
+            nodes, log_probs, stuck = self.sampler.draw(chunk["node"], self.settings.rollout_length)
             if (self.tree.depth[nodes] == 0).any():
-                raise ValueError("The logits processors allow no first token. Loosen the call's constraints.")
+                raise ValueError(NO_FIRST_TOKEN)
             chunk["node"] = nodes
             chunk["log_prob"] += log_probs
             chunk["finished"] = self.tree.ended[nodes] | stuck
@@ -144,7 +144,7 @@ class KeptRolloutSearch:
         if self.steps:
             self.steps.forget_freed()
         if (is_open := self._is_open()).any():
-            self.sampler.commit(self.rows["node"][is_open], self.rollout_length)
+            self.sampler.commit(self.rows["node"][is_open], self.settings.rollout_length)
 
     def _trace(self, tracer: Tracer, was_open: np.ndarray, drawn: np.ndarray, goes_on: np.ndarray) -> None:
         fates = np.where(self.rows["finished"], "finished", np.where(goes_on, "kept", "dropped"))[was_open]
