@@ -46,33 +46,36 @@ class Writer:
         sizes = self.task.kept | {"num_beams": num_beams, "branching_factor": rows // num_beams}
         return self.search(keep_rollouts=True, **sizes, **self.sampler)
 
+    def greedy(self):
+        return self.search(**self.task.greedy | (self.sampler if self.task.greedy.get("do_sample") else {}))
+
     def text_and_score(self, sequence):
         tokens, _ = common.generated(self.model, self.inputs, sequence)
         score = scores_of(self.model, self.tokenizer, self.inputs, sequence, self.scorer).item()
         return self.tokenizer.decode(tokens[0], skip_special_tokens=True), self.task.shown(score)
 
 
-def best_of_arms(writer, number, sizes):
+def best_of_arms(writer, number, sizes, texts):
     """Yields each N's name, sequence and seconds. Smaller Ns take the first samples of one large draw.
 
     The largest N is drawn for every third text, and the next for the others. The rest are timed on every sixth.
     """
+    timed_text = min(1, texts - 1)  # the second draws the last N but one in any case, which saves a draw
     if number % LARGEST_EVERY and len(sizes) > 2:
         sizes = sizes[:-1]
     (sequences, scores), seconds = writer.timed(writer.samples, sizes[-1])
     for n in sizes[:-1]:
-        is_timed = number % TIMED_EVERY == 1 or len(sizes) < 3
-        own_seconds = writer.timed(writer.samples, n)[1] if is_timed else None
+        own_seconds = writer.timed(writer.samples, n)[1] if number % TIMED_EVERY == timed_text else None
         yield f"best-of-{n}", sequences[scores[0, :n].argmax()][None], own_seconds
     yield f"best-of-{sizes[-1]}", sequences[scores[0].argmax()][None], seconds
 
 
 def arms(writer, number, args):
-    yield from best_of_arms(writer, number, sorted(set(args.best_of)))
+    yield from best_of_arms(writer, number, sorted(set(args.best_of)), args.texts)
     for rows in args.rows:
         yield f"kept, {rows} rows", *writer.timed(writer.kept, rows)
     if not args.no_greedy:
-        yield "greedy rollouts", *writer.timed(writer.search, **writer.task.greedy)
+        yield "greedy rollouts", *writer.timed(writer.greedy)
     if args.smc and writer.task.name == "words":
         from .smc import Sampler
 

@@ -84,7 +84,7 @@ def words(path, dtype):
         SMOL,
         chat=True,
         lengths={"max_new_tokens": 32},
-        kept={"num_beams": 4, "rollout_length": 5},
+        kept={"num_beams": 2, "rollout_length": 2},
         greedy=SEARCH,
         score_name="share of the words",
         judge_name="has them all",
@@ -103,8 +103,8 @@ def rule(path, dtype):
         SMOL,  # a small base model would keep the rule by writing nothing but line breaks
         chat=True,
         lengths={"min_new_tokens": 128, "max_new_tokens": 128},
-        kept={"num_beams": 4, "rollout_length": 3},
-        greedy={"do_sample": True, "ada": 1e-3, "branching_factor": 20, "rollout_length": 0},
+        kept={"num_beams": 4, "rollout_length": 2},
+        greedy={"do_sample": True, "branching_factor": 20, "rollout_length": 0},
         score_name='minus the commas, "and"s and "the"s',
         judge_name="has none",
     )
