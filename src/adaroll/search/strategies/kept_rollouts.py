@@ -18,6 +18,8 @@ from ..trace import Tracer
 from ..tree import NONE
 from .ranking import by_row
 
+_PROBES = 4  # a classifier often misjudges a lone token, so one would raise false alarms
+
 ROW = np.dtype(
     [
         ("node", np.int64),
@@ -60,15 +62,15 @@ class KeptRolloutSearch:
         return self._results()
 
     def _probe(self) -> None:
-        """Size the first wave by the score of one token, which takes no pass.
+        """Size the first wave by the scores of a few first tokens, which take no pass.
 
         A guard is content from the start, so B rows will probably do. A goal has yet to be met, and needs them all.
         """
         if self.judge.ceiling < math.inf and self.settings.branching_factor > 1:
-            nodes, _, stuck = self.sampler.draw(self.rows["node"][:, 0], 1)
+            nodes, _, stuck = self.sampler.draw(self.rows["node"][:, :_PROBES].flatten(), 1)
             if not stuck.any():
-                is_content = self.judge.is_best(self.judge(nodes))
-                self.spare[~is_content] = max(self.free_rows // len(nodes) - self.settings.num_beams, 0)
+                is_content = self.judge.is_best(self.judge(nodes)).reshape(len(self.rows), -1).any(1)
+                self.spare[~is_content] = max(self.free_rows // len(self.rows) - self.settings.num_beams, 0)
 
     def _is_open(self) -> np.ndarray:
         return ~self.rows["finished"] & ~self.rows["out"]
@@ -84,7 +86,7 @@ class KeptRolloutSearch:
             drawn |= wave
             counted = is_open & self._before_the_cut(drawn)
             size = np.maximum(drawn.sum(1), self.free_rows // waiting.any(1).sum())
-        self.spare = np.maximum(2 * (counted.sum(1) - self.settings.num_beams), self.spare // 2)
+        self.spare = 2 * (drawn & ~self.judge.is_best(self.rows["score"])).sum(1)  # twice the rows that fell short
         return drawn, counted
 
     def _draw_rows(self, searches: np.ndarray, places: np.ndarray) -> None:
