@@ -63,12 +63,15 @@ def add_ada(tree):
     Requested in huggingface/transformers#31250. This code is model-written.
     """
     name = "AdaptiveLogitsWarper"
-    warper = replaced(definitions(read(PACKAGE / "adaptive.py"))[name], "from adaroll", "from transformers")
+    warper = (
+        definitions(read(PACKAGE / "adaptive.py"))[name]
+        .replace(": Any", ": torch.Tensor")
+        .replace("-> Any", "-> torch.Tensor")
+    )
     warper = replaced(
         warper, "    def __call__", "    @add_start_docstrings(LOGITS_PROCESSOR_INPUTS_DOCSTRING)\n    def __call__"
     )
     tree.insert(WARPERS, "class TypicalLogitsWarper(", warper + "\n\n\n")
-    tree.insert(WARPERS, "from typing import", "from numbers import Real\n")
 
     tree.insert(
         CONFIG,
@@ -83,20 +86,9 @@ def add_ada(tree):
     tree.insert(CONFIG, "        self.typical_p = ", '        self.ada = kwargs.pop("ada", None)\n')
     tree.insert(
         CONFIG,
-        "        if self.max_new_tokens is not None and self.max_new_tokens <= 0",
-        """\
-        if self.ada is not None and (
-            isinstance(self.ada, bool) or not isinstance(self.ada, Real) or not 0 <= self.ada <= 1
-        ):
-            raise ValueError(f"`ada` has to be a float in the [0, 1] interval, but is {self.ada!r}.")
-""",
-    )
-    tree.insert(CONFIG, "from typing import", "from numbers import Real\n")
-    tree.insert(
-        CONFIG,
         "            if self.top_h is not None",
         """\
-            if self.ada not in (None, 0, 1) and _should_warn("do_sample", "ada", user_set_attributes):
+            if self.ada is not None and _should_warn("do_sample", "ada", user_set_attributes):
                 minor_issues["ada"] = greedy_wrong_parameter_msg.format(flag_name="ada", flag_value=self.ada)
 """,
     )
@@ -106,10 +98,11 @@ def add_ada(tree):
         UTILS,
         "            if generation_config.top_h is not None",
         """\
-            if generation_config.ada is not None and 0.0 < generation_config.ada < 1.0:
+            if generation_config.ada is not None:
                 processors.append(AdaptiveLogitsWarper(generation_config.ada, min_tokens_to_keep=min_tokens_to_keep))
 """,
     )
+    tree.insert(LIBRARY + "pipelines/base.py", '            "typical_p",\n', '            "ada",\n')
     neighbour = "AlternatingCodebooksLogitsProcessor"
     tree.insert(GENERATION + "__init__.py", f'        "{neighbour}",\n', f'        "{name}",\n')
     tree.insert(GENERATION + "__init__.py", f"            {neighbour},\n", f"            {name},\n")
@@ -123,7 +116,8 @@ def add_rollouts(tree):
     `generate(roll_out_scorer=s, branching_factor=20, rollout_length=5)` continues
     each branch greedily, scores the text, and ranks by log-probability plus the
     weighted score (Choo et al., NeurIPS 2022, arXiv 2207.06190). Rollouts share
-    one cache, and those that cannot change the result are skipped.
+    one cache, and those that cannot change the result are skipped. With
+    `keep_rollouts=True` they are sampled, and the best are kept whole.
 
     This code is model-written.
     """
@@ -133,12 +127,6 @@ def add_rollouts(tree):
     )
     modules["generator"] = replaced(modules["generator"], "transformers.AutoTokenizer", "AutoTokenizer")
     modules["settings"] = replaced(modules["settings"], ", or wrap a function in TextScorer", "")
-    used = [
-        text
-        for name, text in definitions(read(PACKAGE / "_compat.py")).items()
-        if f"_compat.{name}" in "".join(modules.values())
-    ]
-    modules["_compat"] = "\n\n".join(['"""Calls into `generate` and the models."""', _compat_imports(), *used])
     modules["__init__"] = (
         '"""Beam search steered by scored rollouts."""\n' + "\nfrom .contract import Rollouts, RolloutScorer\n"
     )
@@ -243,10 +231,6 @@ def add_rollouts(tree):
     for name in "Rollouts", "RolloutScorer":
         tree.export(name, before="SequenceBiasLogitsProcessor")
     tree.add_tests("rollout_search", "search")
-
-
-def _compat_imports():
-    return "\n".join(re.findall(r"^(?:from|import) .*", read(PACKAGE / "_compat.py"), flags=re.M))
 
 
 SERIES = add_ada, add_rollouts

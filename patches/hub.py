@@ -6,30 +6,28 @@ import re
 import textwrap
 from pathlib import Path
 
-from adaroll._compat import SUPPORTED
-
-from .sources import PACKAGE, SCORERS, TEMPLATES, read, search_modules, tidy
+from .sources import BASE, ROOT, SCORERS, TEMPLATES, modules_of, read, search_modules, tidy
 
 
 def build(folder):
-    """The modules become one file, which every release can load from a folder or from the Hub."""
-    scorers = [read(PACKAGE / f"{name}.py") for name in SCORERS]
-    sources = read(PACKAGE / "_compat.py"), *search_modules().values(), *scorers, read(TEMPLATES / "generate.py")
+    """The modules become one file, which loads from a folder as it does from the Hub."""
+    sources = *search_modules().values(), *modules_of(SCORERS).values(), read(TEMPLATES / "generate.py")
     imports, bodies = set(), []
     for source in sources:
         nodes = [node for node in ast.parse(source).body if isinstance(node, ast.Import | ast.ImportFrom)]
         imports |= {line for line in map(ast.unparse, nodes) if not line.startswith(("from .", "from adaroll"))}
         body = "\n".join(source.split("\n")[nodes[-1].end_lineno :])
         bodies.append(
-            textwrap.indent(ast.get_docstring(ast.parse(source)), "# ") + "\n" + re.sub(r"\b_compat\.", "", body)
+            textwrap.indent(ast.get_docstring(ast.parse(source)), "# ") + "\n" + re.sub(r"\bcalls\.(?=\w)", "", body)
         )
 
     code = folder / "custom_generate"
     code.mkdir(parents=True, exist_ok=True)
     header = '"""Beam search with scored rollouts. Generated from the source of adaroll."""'
     (code / "generate.py").write_text("\n\n".join([header, "\n".join(sorted(imports)), *bodies]), encoding="utf-8")
-    (code / "requirements.txt").write_text(SUPPORTED.split(",")[0] + "\n", encoding="utf-8")
+    (code / "requirements.txt").write_text(f"transformers>={BASE}\n", encoding="utf-8")
     (folder / "README.md").write_text(read(TEMPLATES / "README.md"), encoding="utf-8")
+    (folder / "LICENSE").write_text(read(ROOT / "LICENSE"), encoding="utf-8")
     tidy(code, ["generate.py"])
 
 

@@ -10,10 +10,9 @@ import tempfile
 from pathlib import Path
 
 from .edits import SERIES, Tree
-from .sources import ROOT, read, ruff, tidy
+from .sources import BASE, ROOT, ruff, tidy
 
 HERE = ROOT / "patches"
-BASE = read(HERE / "BASE").strip()
 
 # A fixed identity and date, and none of the user's settings, so that the same source gives the same files.
 _IDENTITY = {"NAME": "adaroll", "EMAIL": "adaroll@example.invalid", "DATE": "2027-01-01T00:00:00Z"}

@@ -1,12 +1,14 @@
 """Reads the package's source, for reuse elsewhere."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 PACKAGE, TEMPLATES = ROOT / "src/adaroll", ROOT / "patches/templates"
+BASE = (ROOT / "patches/BASE").read_text().strip()  # the release that the series and the Hub folder are for
 
 # The modules of the search and of the built-in scorers, each after those that it imports.
 SEARCH = (
@@ -30,9 +32,26 @@ def definitions(source):
     return {node.name: ast.get_source_segment(source, node) for node in nodes}
 
 
+def without_add_on_code(source):
+    """Without each statement whose first line ends in "# add-on only", such as those for older releases."""
+    lines, dropped = source.split("\n"), set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.stmt) and lines[node.lineno - 1].endswith("# add-on only"):
+            dropped.update(range(node.lineno - 1, node.end_lineno))
+    return "\n".join(line for number, line in enumerate(lines) if number not in dropped)
+
+
+def modules_of(names):
+    """The source of each module by its own name. What is left of `_compat` is called `calls`."""
+    sources = {Path(name).name: without_add_on_code(read(PACKAGE / f"{name}.py")) for name in names}
+    return {name: re.sub(r"\b_compat\b", "calls", source) for name, source in sources.items()}
+
+
 def search_modules():
-    """The source of each module of the search, by its own name. Contrastive search is left out."""
-    modules = {Path(name).name: read(PACKAGE / f"{name}.py") for name in SEARCH}
+    """The modules of the search. Contrastive search is left out."""
+    modules = modules_of(["_compat", *SEARCH])
+    calls = modules.pop("_compat")
+    modules = {"calls": replaced(calls, calls.split('"""')[1], "Calls into `generate` and the models."), **modules}
     for module, name in ("generate", "contrastive_search"), ("settings", "check_contrastive"):
         modules[module] = replaced(modules[module], definitions(modules[module])[name], "")
     return modules

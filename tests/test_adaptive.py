@@ -1,6 +1,7 @@
 """The warper against a float64 full sort, and `ada` in `generate`."""
 
 import copy
+import doctest
 import math
 from functools import cache
 
@@ -149,6 +150,18 @@ def test_off_values(model, off, do_sample):
     assert sampled(model, ada=off, **sampling) == sampled(model, **sampling)
 
 
+@pytest.mark.parametrize("bad", [-0.1, 1.5, math.nan])
+def test_values_out_of_range(model, bad):
+    assert_refused(model, "`ada`", do_sample=True, ada=bad)
+
+
+def test_the_docstrings_example():
+    example = doctest.DocTestParser().get_doctest(AdaptiveLogitsWarper.__doc__, {}, "the warper", None, None)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
+
+
+@pytest.mark.addon
 @pytest.mark.parametrize("bad", [-0.1, 1.5, math.nan, True, False, "5e-4", [0.1]])
 def test_bad_values(model, bad):
     assert_refused(model, "`ada`", ada=bad)

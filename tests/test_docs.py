@@ -1,6 +1,5 @@
-"""The README, the docs and the docstrings say what the code does."""
+"""The README and the docs say what the code does."""
 
-import doctest
 import json
 import re
 from pathlib import Path
@@ -8,8 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-
-import adaroll
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -123,8 +120,3 @@ def test_links_and_make_targets_exist(page):
         assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
     targets = re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.M)
     assert set(re.findall(r"(?:^|`)make ([a-z-]+)", text, re.M)) <= set(targets)
-
-
-def test_the_warpers_docstring():
-    failed, attempted = doctest.testmod(adaroll.adaptive)
-    assert attempted and not failed

@@ -8,7 +8,7 @@ if sys.argv[:1] != ["-m"] or sys.orig_argv[-len(sys.argv)] != "adaroll":
     import transformers  # noqa: F401
 
     from ._patch import patch, patched, unpatch
-    from .adaptive import AdaptiveLogitsWarper
+    from .adaptive_cpu import AdaptiveLogitsWarper
     from .scorers.contract import Rollouts, RolloutScorer
     from .scorers.generator import GeneratorInfo
     from .scorers.keywords import KeywordRolloutScorer

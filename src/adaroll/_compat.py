@@ -1,13 +1,19 @@
-"""Every difference between the supported releases of transformers, found by feature detection."""
+"""Calls into `generate` and the models, and every difference between the supported releases of transformers.
 
+The series and the Hub folder serve the newest release alone, and leave out each statement marked "add-on only".
+"""
+
+import copy
 import inspect
 from typing import Any
 
 import torch
 from transformers import GenerationConfig
+from transformers.generation import logits_process
 from transformers.generation import utils as generation
 
-SUPPORTED = "transformers>=4.57.6,<6"
+SUPPORTED = "transformers>=4.57.6,<6"  # add-on only
+OLD_INPUTS = {"cache_position"}  # add-on only
 
 
 def cache_keyword() -> str:
@@ -16,29 +22,29 @@ def cache_keyword() -> str:
 
 
 def is_filled(config: Any) -> bool:
-    """Whether `config` holds the library's defaults, so that a default in it need not be anybody's choice.
-
-    In 4.x every config does. In 5.x fields are `None` until a pipeline or a trainer fills them in.
-    """
-    defaults: dict[str, Any] = getattr(GenerationConfig, "_get_default_generation_params", dict)()
+    """Whether a pipeline or a trainer has filled in the library's defaults, so that those are nobody's choice."""
+    if not hasattr(GenerationConfig, "_get_default_generation_params"):  # add-on only
+        return True  # in 4.x every config holds them
+    defaults = GenerationConfig._get_default_generation_params()
     return all(getattr(config, name, value) is not None for name, value in defaults.items() if value is not None)
 
 
 def prefill(model: Any, input_ids: torch.Tensor, config: Any, kwargs: dict[str, Any]) -> Any:
     """Run the prompt through the model as `generate` does. Updates `kwargs`."""
-    if hasattr(model, "_prefill"):
-        return model._prefill(input_ids, config, kwargs)
-    kwargs.update(model._get_initial_cache_position(input_ids.shape[1], input_ids.device, kwargs))
-    if config.prefill_chunk_size is not None:
-        kwargs.update(model._prefill_chunking(input_ids, config, **kwargs))
-    return model(**model.prepare_inputs_for_generation(input_ids, **kwargs), return_dict=True)
+    if not hasattr(model, "_prefill"):  # add-on only
+        kwargs.update(model._get_initial_cache_position(input_ids.shape[1], input_ids.device, kwargs))
+        if config.prefill_chunk_size is not None:
+            kwargs.update(model._prefill_chunking(input_ids, config, **kwargs))
+        return model(**model.prepare_inputs_for_generation(input_ids, **kwargs), return_dict=True)
+    return model._prefill(input_ids, config, kwargs)
 
 
 def decode(model: Any, input_ids: torch.Tensor, kwargs: dict[str, Any]) -> Any:
     """Run the last token of `input_ids` through the model as `generate` does."""
-    if "cache_position" not in kwargs and kwargs["use_cache"]:
-        kwargs = {**kwargs, "next_sequence_length": 1}
-    return model(**model.prepare_inputs_for_generation(input_ids, **kwargs), return_dict=True)
+    new_tokens = {"next_sequence_length": 1} if kwargs["use_cache"] else {}
+    if "cache_position" in kwargs:  # add-on only
+        new_tokens = {}
+    return model(**model.prepare_inputs_for_generation(input_ids, **kwargs | new_tokens), return_dict=True)
 
 
 def takes(function: Any, parameter: str) -> bool:
@@ -54,11 +60,23 @@ def reads_cache(model: Any) -> bool:
 
 def rope_settings(config: Any) -> Any:
     """Something true that names the kind of rotary embedding, or `None` if the model has none."""
-    return next(filter(None, (getattr(config, f"rope_{n}", None) for n in ("parameters", "scaling", "theta"))), None)
+    if not getattr(config, "rope_parameters", None):  # add-on only
+        return getattr(config, "rope_scaling", None) or getattr(config, "rope_theta", None)
+    return getattr(config, "rope_parameters", None)
 
 
 def obeys_custom_mask(model: Any) -> bool:
-    """Whether attention applies a 4-D additive mask and no other. Older GPT-2's eager attention adds a triangle."""
-    if model.config._attn_implementation == "eager":
-        return not any(name.endswith("attn.bias") for name, _ in model.named_buffers())
-    return bool(model.config._attn_implementation == "sdpa")
+    """Whether attention applies a 4-D additive mask and no other."""
+    if model.config._attn_implementation == "eager":  # add-on only
+        return not any(name.endswith("attn.bias") for name, _ in model.named_buffers())  # older GPT-2's triangle
+    return model.config._attn_implementation in ("eager", "sdpa")
+
+
+def for_repeated_rows(processor: Any, rows_per_prompt: int) -> Any:  # add-on only
+    """In older releases these two processors give repeated rows the wrong prompt."""
+    if type(processor) is logits_process.PrefixConstrainedLogitsProcessor:
+        return type(processor)(processor._prefix_allowed_tokens_fn, rows_per_prompt)
+    if type(processor) is logits_process.EncoderRepetitionPenaltyLogitsProcessor:
+        processor = copy.copy(processor)
+        processor.encoder_input_ids = processor.encoder_input_ids.repeat_interleave(rows_per_prompt, dim=0)
+    return processor

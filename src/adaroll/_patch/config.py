@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from ..adaptive import AdaptiveLogitsWarper
+from ..adaptive_cpu import AdaptiveLogitsWarper
 from ..search.sampling import LIBRARY_DEFAULTS, choice
 from ..search.settings import DEFAULTS, check_spelling, search_fields
 from .sampling import ada_is_on
@@ -11,7 +11,7 @@ from .switch import Method
 
 FIELDS = ("ada", *DEFAULTS)
 
-# Never saved: what the user chose (see sampling.py), and the mark of a call with a scorer (see generation.py).
+# Never saved: what the user chose (see search/sampling.py), and the mark of a call with a scorer (see generation.py).
 _PRIVATE = ("_chosen", "_rollout_call", "_kept_beams")
 
 

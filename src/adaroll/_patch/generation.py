@@ -9,7 +9,7 @@ import transformers
 from transformers.generation import configuration_utils
 
 from .._compat import takes
-from ..adaptive import AdaptiveLogitsWarper
+from ..adaptive_cpu import AdaptiveLogitsWarper
 from ..search.generate import contrastive_search, rollout_search
 from ..search.sampling import LIBRARY_DEFAULTS, choice
 from ..search.settings import check_call, check_forkable, check_keywords, conflict, keywords_for_generate

@@ -46,7 +46,7 @@ def load_tokenizer(tokenizer: Any, model: Any, options: dict[str, Any]) -> Any:
     passed = _ACCESS + _LOCATION if tokenizer is None else _ACCESS
     options = {name: value for name, value in options.items() if name in passed}
     loaded = transformers.AutoTokenizer.from_pretrained(tokenizer or model.name_or_path, **options)
-    if len(loaded) <= len(loaded.all_special_tokens):  # what some releases build from a config alone
+    if len(loaded) <= len(loaded.all_special_tokens):  # what AutoTokenizer builds from a config alone
         raise ValueError(f"{loaded.name_or_path} has no tokenizer files. Pass the scorer's `tokenizer=`.")
     return loaded
 

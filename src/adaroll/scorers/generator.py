@@ -53,7 +53,7 @@ def _load_tokenizer(model: Any) -> Any:
         tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
     except (ImportError, OSError, TypeError, ValueError) as error:
         raise missing from error
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what some releases build from a config alone
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what AutoTokenizer builds from a config alone
         raise missing
     if tokenizer.vocab_size > model.config.get_text_config(decoder=True).vocab_size:
         raise ValueError(f"The tokenizer in {model.name_or_path} has more tokens than the model. Pass `tokenizer=`.")

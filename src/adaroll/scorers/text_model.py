@@ -14,6 +14,7 @@ from ..search.runners.positions import fixed_rotary_length
 from .checkpoint import load_model, load_tokenizer, window_of
 from .contract import Rollouts, check_integer
 from .encoding import Encoded, Encoder
+from .generator import GeneratorInfo
 from .prefixes import PrefixCache, can_cache_prefixes
 
 _CPU_PADDING = 48  # tokens in one batch. On a CPU, more of them cost more than another pass
@@ -65,23 +66,27 @@ class TextModel:
         else:
             self._place(self.model.device)
 
-        if rollouts and generator and generator._scratch is not None and self._can_use_prefixes(rows):
-            if self not in generator._scratch:
-                generator._scratch[self] = PrefixCache(self.unwrapped)
-            return generator._scratch[self].logits([ids for ids, _ in rows], rollouts.prompt_index.tolist())
+        if rollouts and (prefixes := self._prefix_cache(rollouts.generator)) and self._suit_prefixes(rows):
+            return prefixes.logits([ids for ids, _ in rows], rollouts.prompt_index.tolist())
 
         logits: dict[Encoded, torch.Tensor] = {}
         for batch in self._batches(sorted(dict.fromkeys(rows), key=_length)):
             logits.update(zip(batch, self._forward(batch)))
         return torch.stack([logits[row] for row in rows])
 
-    def _can_use_prefixes(self, rows: Sequence[Encoded]) -> bool:
-        return (
-            can_cache_prefixes(self.unwrapped)
-            and not getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False)
-            and not any(any(types) for _, types in rows)
-            and max(map(_length, rows)) <= fixed_rotary_length(self.model.config)
-        )
+    def _prefix_cache(self, generator: GeneratorInfo | None) -> PrefixCache | None:
+        """That of the search which is running, if the model can use one."""
+        if generator is None or generator._scratch is None:
+            return None
+        if self not in generator._scratch:
+            is_prompt_tuned = getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False)
+            can_cache = can_cache_prefixes(self.unwrapped) and not is_prompt_tuned
+            generator._scratch[self] = PrefixCache(self.unwrapped) if can_cache else None
+        return generator._scratch[self]
+
+    def _suit_prefixes(self, rows: Sequence[Encoded]) -> bool:
+        has_token_types = any(any(types) for _, types in rows)
+        return not has_token_types and max(map(_length, rows)) <= fixed_rotary_length(self.model.config)
 
     def _batches(self, rows: list[Encoded]) -> Iterator[list[Encoded]]:
         """Of rows in rising order of length."""

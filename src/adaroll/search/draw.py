@@ -17,7 +17,7 @@ Observer = Callable[[np.ndarray, np.ndarray, torch.Tensor, torch.Tensor, Callabl
 
 
 class Sampler:
-    """Samples as upstream does with one beam: every processor acts on the logits, and then a token is drawn."""
+    """Samples as `generate` does with one beam: every processor acts on the logits, and then a token is drawn."""
 
     def __init__(self, extender: Extender, prompts: Rows, observer: Observer | None):
         self.extender = extender

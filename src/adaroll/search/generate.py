@@ -47,7 +47,7 @@ def rollout_search(
     tracer = Tracer() if settings.output_trace else None
     endings = Endings(stopping_criteria, prompt_ids, keeps, tracer)
     settings = replace(settings, rollout_length=min(settings.rollout_length, endings.max_new_tokens))
-    processors = Processors(logits_processor, prompt_ids, settings.upstream_beams, settings.rows_per_prompt, keeps)
+    processors = Processors(logits_processor, prompt_ids, settings.prepared_beams, settings.rows_per_prompt, keeps)
     if streamer is not None:
         check_streaming(settings, len(inputs_tensor))
     generator = GeneratorInfo(model, tokenizer)

@@ -1,4 +1,4 @@
-"""What a call returns and streams, in the forms of upstream's decoding methods."""
+"""What a call returns and streams, in the forms of `generate`'s other decoding methods."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +21,7 @@ from .tree import NONE, Tree
 
 @dataclass
 class RolloutDecoderOnlyOutput(GenerateBeamDecoderOnlyOutput):
-    """Upstream's beam output, the unweighted score of each sequence, and the trace if the call asked for it."""
+    """Beam search's output, the unweighted score of each sequence, and the trace if the call asked for it."""
 
     rollout_scores: torch.Tensor | None = None
     trace: Trace | None = None
@@ -29,7 +29,7 @@ class RolloutDecoderOnlyOutput(GenerateBeamDecoderOnlyOutput):
 
 @dataclass
 class RolloutEncoderDecoderOutput(GenerateBeamEncoderDecoderOutput):
-    """Upstream's beam output, the unweighted score of each sequence, and the trace if the call asked for it."""
+    """Beam search's output, the unweighted score of each sequence, and the trace if the call asked for it."""
 
     rollout_scores: torch.Tensor | None = None
     trace: Trace | None = None
@@ -76,7 +76,7 @@ class Recorder:
 
         pad, eos = config._pad_token_tensor, config._eos_token_tensor
         self.pad = self.fill = 0 if pad is None else int(pad)
-        if config.num_beams > 1 and eos is not None and not self.pad:  # upstream's beam search takes 0 for no pad
+        if config.num_beams > 1 and eos is not None and not self.pad:  # beam search takes 0 for no pad
             self.fill = int(eos[0])
 
     @property
@@ -90,7 +90,7 @@ class Recorder:
         return torch.cat([ids[upload(self.tree.prompt[nodes], ids.device)], generated], dim=1)
 
     def record(self, scores: torch.Tensor, logits: torch.Tensor, internals: dict[str, Any]) -> None:
-        """Keep one step, in upstream's row layout."""
+        """Keep one step, in `generate`'s row layout."""
         if self.wants_steps:
             for name, value in {"scores": scores, "logits": logits, **internals}.items():
                 if getattr(self.config, "output_" + name.removeprefix("decoder_").removeprefix("cross_")):

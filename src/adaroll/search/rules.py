@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from transformers.generation import logits_process, stopping_criteria
 
+from .. import _compat
 from .devices import upload
 from .tree import Tree
 
-# Upstream's processors that keep no state between calls. Types match exactly, because a subclass may keep some.
+# The built-in processors that keep no state between calls. Types match exactly, because a subclass may keep some.
 _STATELESS = (
     logits_process.EncoderNoRepeatNGramLogitsProcessor,
     logits_process.EncoderRepetitionPenaltyLogitsProcessor,
@@ -30,7 +31,7 @@ _STATELESS = (
     logits_process.SuppressTokensAtBeginLogitsProcessor,
     logits_process.SuppressTokensLogitsProcessor,
 )
-# These keep none either, but greedy rollouts leave them out. By name, since not every release has them all.
+# These keep none either, but greedy rollouts leave them out. By name, so that any class for `ada` counts.
 _STATELESS_WHEN_SAMPLING = {
     *(f"{kind}LogitsWarper" for kind in "Adaptive Epsilon Eta MinP Temperature TopH TopK TopP Typical".split()),
     "LogitNormalization",
@@ -42,12 +43,12 @@ NO_FIRST_TOKEN = "The logits processors allow no first token. Loosen the call's 
 
 
 def _is_known(processor: Any, samples_rollouts: bool) -> bool:
-    """Whether this is one of upstream's processors, or our warper, and belongs in rollouts."""
+    """Whether this is a built-in processor that belongs in rollouts."""
     return type(processor) in _STATELESS or samples_rollouts and type(processor).__name__ in _STATELESS_WHEN_SAMPLING
 
 
 class Processors:
-    """`all` the call's processors act on real steps, in upstream's layout. Stateless ones act in rollouts too."""
+    """`all` the call's processors act on real steps, in `generate`'s layout. Stateless ones act in rollouts too."""
 
     def __init__(
         self,
@@ -57,10 +58,11 @@ class Processors:
         rows_per_prompt: int,
         samples_rollouts: bool = False,
     ):
-        self.all = processors
+        self.all = logits_process.LogitsProcessorList(processors)
+        self.all[:] = [_compat.for_repeated_rows(each, rows_per_prompt) for each in processors]  # add-on only
         self.prompt_ids = prompt_ids
         self.rows_per_prompt = rows_per_prompt
-        self.on_logits = num_beams == 1  # as upstream, whose beam search gives them log-probabilities
+        self.on_logits = num_beams == 1  # beam search gives them log-probabilities instead
         self.stateless = [each for each in processors if getattr(each, "stateless", _is_known(each, samples_rollouts))]
         if samples_rollouts and (others := [each for each in processors if each not in self.stateless]):
             raise ValueError(
@@ -73,14 +75,9 @@ class Processors:
         )
         self.same_in_rollouts = len(self.stateless) == len(processors) and not has_prefix_function
 
-        # Laid out anew for real steps too, because some releases give repeated rows the wrong prompt.
-        prompts = np.arange(len(prompt_ids)).repeat(rows_per_prompt)
-        on_device = upload(prompts, prompt_ids.device)
-        self.for_real_steps = [self.for_rows(each, prompts, on_device, real=True) for each in processors]
-
     def real_step(self, ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         """Log-probabilities after every processor. `ids` has `rows_per_prompt` rows for each prompt."""
-        return self.log_probs([logits_process.LogitsProcessorList(self.for_real_steps)], ids, logits)
+        return self.log_probs([self.all], ids, logits)
 
     def log_probs(self, processors: list[Any], ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         scores = logits.clone() if self.on_logits else logits.log_softmax(-1)
@@ -90,12 +87,11 @@ class Processors:
             return scores
         return scores.log_softmax(-1).masked_fill_(scores.amax(-1, keepdim=True) <= BANNED, -math.inf)
 
-    def for_rows(self, processor: Any, prompts: np.ndarray, on_device: torch.Tensor, real: bool = False) -> Any:
+    def for_rows(self, processor: Any, prompts: np.ndarray, on_device: torch.Tensor) -> Any:
         """A processor like this one, with what it holds for each prompt laid out for rows that continue `prompts`."""
         kind = type(processor)
         if kind is logits_process.PrefixConstrainedLogitsProcessor:
-            allowed = processor._prefix_allowed_tokens_fn
-            return kind(allowed, self.rows_per_prompt) if real else _AllowedTokens(allowed, prompts.tolist())
+            return _AllowedTokens(processor._prefix_allowed_tokens_fn, prompts.tolist())
         if kind is logits_process.EncoderRepetitionPenaltyLogitsProcessor:
             return _replace(processor, encoder_input_ids=processor.encoder_input_ids[on_device])
         if kind is logits_process.EncoderNoRepeatNGramLogitsProcessor:
@@ -149,7 +145,7 @@ def _replace(processor: Any, **attributes: Any) -> Any:
 
 
 class _AllowedTokens:
-    """`prefix_allowed_tokens_fn` on any rows. Unlike upstream's processor, it lets a row have no allowed token."""
+    """`prefix_allowed_tokens_fn` on any rows. Unlike the built-in processor, it lets a row have no allowed token."""
 
     def __init__(self, allowed: Any, prompts: list[int]):
         self.allowed, self.prompts = allowed, prompts

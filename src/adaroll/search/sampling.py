@@ -1,8 +1,4 @@
-"""What the user chose for `do_sample` and `top_k`, as opposed to what was filled in for them.
-
-Pipelines, Whisper and draft models pass `generate` a config that it has prepared before. So that the choices can still
-be told from the defaults then, a config's `_chosen` records, for each name in `LIBRARY_DEFAULTS`, if it was chosen.
-"""
+"""What the user chose for `do_sample` and `top_k`, as opposed to what was filled in for them."""
 
 from typing import Any
 
@@ -16,7 +12,9 @@ def choice(config: Any, name: str, keywords: dict[str, Any] | None = None) -> An
     if keywords and keywords.get(name) is not None:
         return keywords[name]
     value = getattr(config, name, None)
-    if name in (chosen := getattr(config, "_chosen", {})):
+    if name in (chosen := getattr(config, "_chosen", {})):  # add-on only
+        # Pipelines, Whisper and draft models pass on a config that `generate` has prepared before. The patch has noted
+        # in its `_chosen` which of these values were chosen.
         return value if chosen[name] else None
     return None if value == LIBRARY_DEFAULTS[name] and _compat.is_filled(config) else value
 

@@ -12,12 +12,14 @@ from .. import _compat
 from ..scorers.contract import RolloutScorer, check_flags, check_integer, check_settings
 from ..scorers.generator import GeneratorInfo
 from .runners.positions import fixed_rotary_length
-from .runners.rows import TEXT_INPUTS
+from .runners.rows import ROW_INPUTS
 from .sampling import choice
 
 DEFAULTS = {"branching_factor": 20, "rollout_length": 5, "keep_rollouts": False, "output_trace": False}
 MAX_BRANCHES = 65_536
 _SPELLINGS = {name.replace("_", ""): name for name in ("roll_out_scorer", *DEFAULTS)}
+_TEXT_INPUTS = {*ROW_INPUTS, "labels"}  # the tensors that a call may pass
+_TEXT_INPUTS |= _compat.OLD_INPUTS  # add-on only
 
 # Options that ask for another decoding method, each with the value at which it does not.
 _OTHER_METHODS = {
@@ -73,14 +75,14 @@ class Settings:
         )
 
     @property
-    def upstream_beams(self) -> int:
+    def prepared_beams(self) -> int:
         """The `num_beams` that `generate` prepared for. See `keywords_for_generate`."""
         return 1 if self.keep_rollouts else self.num_beams
 
     @property
     def rows_per_prompt(self) -> int:
         """How often `generate` has repeated each prompt."""
-        return max(self.upstream_beams, self.num_return_sequences)
+        return max(self.prepared_beams, self.num_return_sequences)
 
     @property
     def texts_per_prompt(self) -> int:
@@ -89,7 +91,7 @@ class Settings:
 
     @property
     def searches_per_prompt(self) -> int:
-        return self.rows_per_prompt // self.upstream_beams
+        return self.rows_per_prompt // self.prepared_beams
 
 
 def search_fields(config: Any) -> dict[str, Any]:
@@ -120,7 +122,7 @@ def keywords_for_generate(keywords: dict[str, Any], passed: Any, stored: Any) ->
 
 
 def check_spelling(names: Iterable[str]) -> None:
-    """Raise on one of our keywords with its underscores misplaced, which configs and pipelines would swallow."""
+    """Raise on a keyword of the search with its underscores misplaced, which configs and pipelines would swallow."""
     for name in names:
         if (right := _SPELLINGS.get(name.replace("_", ""), name)) != name:
             raise ValueError(f"There is no option `{name}`. Did you mean `{right}`?")
@@ -154,7 +156,7 @@ def check_forkable(model: Any, options: dict[str, Any], option: str = "roll_out_
     if options.get("synced_gpus"):
         raise refusal("`synced_gpus`, which FSDP and DeepSpeed ZeRO-3 turn on", "Generate with an unsharded model.")
     for key, value in options.items():
-        if key not in (*TEXT_INPUTS, "labels") and (torch.is_tensor(value) or key == "mm_encoder_outputs" and value):
+        if key not in _TEXT_INPUTS and (torch.is_tensor(value) or key == "mm_encoder_outputs" and value):
             raise refusal(f"`{key}`", "It takes text inputs only.")
 
     # PEFT swaps in a method of its own wrapper, and passes per-row adapter options through hooks.

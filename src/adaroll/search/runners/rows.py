@@ -11,8 +11,8 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from ... import _compat
 
-# The tensors that a call may pass. All but the last have one row for each sequence.
-TEXT_INPUTS = (
+# The inputs of a text model that have one row for each sequence.
+ROW_INPUTS = (
     "attention_mask",
     "decoder_attention_mask",
     "decoder_input_ids",
@@ -22,7 +22,6 @@ TEXT_INPUTS = (
     "mm_token_type_ids",
     "position_ids",
     "token_type_ids",
-    "cache_position",
 )
 
 
@@ -105,7 +104,7 @@ class Rows:
 
     def _select_inputs(self, index: torch.Tensor) -> "Rows":
         kwargs = dict(self.kwargs)
-        for name in TEXT_INPUTS[:-1]:
+        for name in ROW_INPUTS:
             if (value := kwargs.get(name)) is not None:
                 if name == "position_ids" and value.ndim == 3:  # one plane for each rotary axis
                     kwargs[name] = value[:, index]

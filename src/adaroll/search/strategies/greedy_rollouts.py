@@ -32,7 +32,7 @@ class GreedyRolloutSearch:
         self.tree = extender.tree
         self.endings = extender.endings
 
-        # Upstream shows the caller's stopping criteria this many of the best candidates, and selects among those.
+        # Beam search shows the caller's stopping criteria this many of the best candidates, and selects among those.
         shown = max(2, 1 + len(self.endings.eos)) * settings.num_beams
         shown = shown if self.endings.others and settings.num_beams > 1 else 0
         self.ranking = Ranking(float(judge.scorer.weight), settings.num_beams, shown)
@@ -77,7 +77,7 @@ class GreedyRolloutSearch:
             self.recorder.stream_shared(can_win["node"][can_win["exists"]])
 
     def _layout(self) -> np.ndarray:
-        """The sequences as upstream lays them out: `num_beams` for each search, finished or not."""
+        """The sequences as `generate` lays them out: `num_beams` for each search, finished or not."""
         return _filled(np.where(self.done[:, None], self.finished, self.beams), self.settings.num_beams)
 
     def _sequences(self, candidates: np.ndarray) -> torch.Tensor:
@@ -260,7 +260,7 @@ class GreedyRolloutSearch:
         tracer.end_step()
 
     def _apply_criteria(self, best: np.ndarray) -> None:
-        """Show the caller's stopping criteria the best candidates, as upstream does, and end those that they stop."""
+        """Show the caller's stopping criteria the best candidates, as beam search does, and end those they stop."""
         count = best.shape[1]
         self._nodes(best, best["exists"])
         idle = np.where(self.finished["exists"][:, :1], self.finished, self.beams)
@@ -283,7 +283,7 @@ class GreedyRolloutSearch:
             self.finished = by_row(pool, self.ranking.order(pool)[:, : self.settings.num_beams])
 
     def _cannot_improve(self) -> np.ndarray:
-        """Upstream's `early_stopping` rules, crediting the beams with their highest log-probability and score."""
+        """Beam search's `early_stopping` rules, crediting the beams with their highest log-probability and score."""
         settings, beams, worst = self.settings, self.beams, self.finished[:, -1]
         is_full = worst["exists"] & (worst["score"] > -np.inf)
         if settings.early_stopping is True or not is_full.any():

@@ -13,7 +13,7 @@ CANDIDATE = np.dtype(
     [
         ("exists", bool),  # rows are padded with records that do not
         ("ended", bool),
-        ("row", np.int64),  # of its beam, in upstream's layout
+        ("row", np.int64),  # of its beam, in `generate`'s layout
         ("parent", np.int64),  # the beam's node
         ("token", np.int64),
         ("node", np.int64),  # its own, or NONE while it is not in the tree
