@@ -8,7 +8,7 @@ BIN := .venv/bin
 LAUNCH = $(BIN)/accelerate launch --num_processes $(PROCS) $(if $(filter-out 1,$(PROCS)),--multi_gpu) \
 	--num_cpu_threads_per_process $(THREADS) --num_machines 1 --mixed_precision no --dynamo_backend no
 
-.PHONY: demo test lint test-matrix sweep check-install bench bench-quick examples-quick patches check-patches fork hub
+.PHONY: demo test lint test-matrix sweep check-install bench bench-quick bench-gpu examples-quick patches check-patches fork hub
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
@@ -40,7 +40,10 @@ bench: .venv/ready
 
 bench-quick: .venv/ready
 	$(LAUNCH) -m benchmarks.throughput --batch-sizes 1 --prompt-lengths 16 --num-prompts 3 --new-tokens 4 --repeats 2 \
-		--best-of 8 --warper-rows 1 16 --warper-vocabularies 32000 --output results/quick.json $(ARGS)
+		--best-of 8 --output results/quick.json $(ARGS)
+
+bench-gpu: .venv/ready
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 examples-quick: .venv/ready
 	$(BIN)/python examples/jokes.py examples/jokes.txt --from-scratch --width 32 --steps 30 --count 1

@@ -49,6 +49,9 @@ class Counted(RolloutScorer):
         if bounded:
             self.max_score = scorer.max_score
 
+    def check(self, generator, num_prompts):
+        self.scorer.check(generator, num_prompts)
+
     def score(self, rollouts):
         self.rows += len(rollouts.lengths)
         return self.scorer.score(rollouts)

@@ -82,16 +82,17 @@ def read_concepts(path):
     return [[[form.lower() for form in ([each] if isinstance(each, str) else each)] for each in row] for row in rows]
 
 
-def load(name, dtype="float32", device=DEVICE, device_map=None, random_weights=False, tokenizer=None):
+def load(name, dtype="float32", device=DEVICE, device_map=None, random_weights=False, tokenizer=None, attention=None):
     """A generator and its tokenizer, set up for padded batches."""
     config = AutoConfig.from_pretrained(name)
     auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    options = {"dtype": getattr(torch, dtype), "attn_implementation": attention}
     if random_weights:
         torch.manual_seed(0)
         with torch.device(device):
-            model = auto.from_config(config, dtype=getattr(torch, dtype))
+            model = auto.from_config(config, **options)
     else:
-        model = auto.from_pretrained(name, dtype=getattr(torch, dtype), device_map=device_map)
+        model = auto.from_pretrained(name, device_map=device_map, **options)
         model = model if device_map else model.to(device)
     tokenizer = AutoTokenizer.from_pretrained(
         tokenizer or name, padding_side="right" if config.is_encoder_decoder else "left"

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib import ticker
 
 from . import metrics
-from .tables import escaped, grouped, interval, number, table
+from .tables import escaped, grouped, interval, number, table, wrapped
 
 STYLES = {"best-of": ("0.4", "s"), "kept": ("C0", "o"), "greedy": ("C1", "^"), "SMC": ("C2", "D")}
 LEGEND = {"best-of": "best-of-N", "kept": "kept rollouts, N rows", "greedy": "greedy rollouts", "SMC": "SMC"}
@@ -68,7 +68,7 @@ def draw(axes, rows):
     axes.xaxis.set(major_formatter="{x:g}", minor_formatter=ticker.NullFormatter())
     axes.margins(x=0.08)
     axes.set_ylabel(rows[0]["score_name"], parse_math=False)
-    axes.set_title(f"{rows[0]['task']}, {rows[0]['model'].split('/')[-1]}", parse_math=False, wrap=True)
+    axes.set_title(wrapped(f"{rows[0]['task']}, {rows[0]['model'].split('/')[-1]}", inches=4.5), parse_math=False)
     axes.legend(fontsize=8, loc="lower right")
 
 

@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from scipy.stats import binomtest
 from transformers import AutoModel, AutoTokenizer
 
 from .common import DEVICE
@@ -34,12 +33,6 @@ def bootstrap(statistic, items, draws=1000):
     items, generator = np.asarray(items), np.random.default_rng(0)
     resampled = [statistic(items[generator.integers(len(items), size=len(items))]) for _ in range(draws)]
     return [float(statistic(items)), *np.percentile(resampled, [2.5, 97.5]).tolist()]
-
-
-def rate(flags):
-    """The share of true flags and its 95% Wilson interval, in %."""
-    test = binomtest(sum(flags), len(flags))
-    return [100 * float(value) for value in (test.statistic, *test.proportion_ci(method="wilson"))]
 
 
 @torch.no_grad()

@@ -10,41 +10,61 @@ from matplotlib.figure import Figure
 
 from .common import FORMAT
 from .comparison import comparison
-from .tables import escaped, grouped, interval, number, spread, table
+from .tables import escaped, grouped, interval, number, spread, table, wrapped
+
+
+def set_title(figure, text, inches):
+    figure.suptitle(wrapped(text, inches), parse_math=False)
+
+
+def speeds_of(row):
+    return list(map(truediv, row["tokens"], row["seconds"]))
+
+
+def throughput_cells(row, baseline):
+    """By column. Results files differ in what they hold, and a column stands only where a row has it."""
+    ratio = median(map(truediv, speeds_of(row), speeds_of(baseline)))
+    cells = {
+        "Arm": row["arm"],
+        "Tokens/s, median (range)": spread(speeds_of(row)),
+        "Ratio to upstream": f"{ratio:.2f} x {baseline['arm']}",
+        "Peak MiB": number(row["peak_mib"]) if row["peak_mib"] else "",
+    }
+    if "passes" in row:
+        cells["Passes a token"] = number(sum(row["passes"]) / sum(row["tokens"]))
+        cells["Scored rows a token"] = number(sum(row["scored"]) / sum(row["tokens"])) if any(row["scored"]) else ""
+        cells["Time outside the models"] = f"{median(map(truediv, row['outside_seconds'], row['seconds'])):.0%}"
+    if "tokens_per_second_alone" in row:
+        cells["Ratio to one process"] = spread(list(map(truediv, speeds_of(row), row["tokens_per_second_alone"])))
+    if "scored_share" in row:
+        cells["Rollouts scored"] = f"{row['scored_share']:.0%}"
+    return cells
 
 
 def throughput(data, figure):
     settings, text = data["settings"], ""
     model = settings["model"] + " (random weights, which misstate skipping)" * settings["random_weights"]
     shapes = grouped(data["rows"], "batch_size", "prompt_length")
-    figure.set_size_inches(2 + 2.6 * len(shapes), 4.6)
-    figure.suptitle(f"{model}, {data['hardware']}, {data['threads']} thread(s) a process", parse_math=False)
+    figure.set_size_inches(width := 2 + 3 * len(shapes), 4.8)
+    set_title(figure, f"{model}, {data['hardware']}, {data['threads']} thread(s) a process", width)
     for axes, ((size, length), rows) in zip(
         figure.subplots(1, len(shapes), sharey=True, squeeze=False)[0], shapes.items()
     ):
-        speeds = {row["arm"]: [t / s for t, s in zip(row["tokens"], row["seconds"])] for row in rows}
-        lines = [
-            (
-                row["arm"],
-                spread(speeds[row["arm"]]),
-                f"{median(map(truediv, speeds[row['arm']], speeds[row['baseline']])):.2f} x {row['baseline']}",
-                number(row["peak_mib"]) if row["peak_mib"] else "",
-                f"{row['scored_share']:.0%}" if "scored_share" in row else "",
-            )
-            for row in rows
-        ]
+        by_arm = {row["arm"]: row for row in rows}
+        lines = [throughput_cells(row, by_arm[row["baseline"]]) for row in rows]
+        header = list(dict.fromkeys(name for line in lines for name in line))
         title = f"batch {size}, {length}-token prompts"
         text += f"\n{escaped(model)}, {settings['dtype']}, {settings['processes']} process(es), {title}:\n\n"
-        text += table(["Arm", "Tokens/s, median (range)", "Ratio to upstream", "Peak MiB", "Rollouts scored"], lines)
-        colours = [
-            "0.65" if row["arm"].startswith(row["baseline"]) or row["arm"] == "best-of-N" else "C0" for row in rows
-        ]
-        axes.bar_label(
-            axes.barh(list(speeds), [median(s) for s in speeds.values()], color=colours), fmt=number, padding=2
-        )
-        axes.set(title=title, xlabel="tokens/s", ylim=(len(rows) - 0.4, -0.6))
+        text += table(header, [[line.get(name, "") for name in header] for line in lines])
+
+        is_upstream = [row["arm"].startswith(row["baseline"]) or row["arm"] == "best-of-N" for row in rows]
+        colours = ["0.65" if each else "C0" for each in is_upstream]
+        bars = axes.barh(list(by_arm), [median(speeds_of(row)) for row in rows], color=colours)
+        axes.bar_label(bars, fmt=number, padding=2)
+        axes.set_title(title, fontsize=10)
+        axes.set(xlabel="tokens/s", ylim=(len(rows) - 0.4, -0.6))
         axes.margins(x=0.2)
-    if warpers := grouped(data["rows"], "vocabulary", "rows"):
+    if warpers := grouped(data["rows"], "vocabulary", "rows"):  # which only some stored files hold
         names = [row["warper"] for row in next(iter(warpers.values()))]
         lines = [
             (f"{v:,}", n, *(number(1e3 * median(r["seconds"])) for r in rows)) for (v, n), rows in warpers.items()
@@ -85,7 +105,7 @@ def sampling(data, figure):
     axes.plot(*zip(*curve), color="C0", linewidth=1)
     axes.margins(x=0.17)
     axes.set(xlabel="diversity", ylabel="coherence with the prompt")
-    axes.set_title(f"{data['settings']['model']}, with 95% intervals", parse_math=False)
+    set_title(figure, f"{data['settings']['model']}, with 95% intervals", 7.5)
     return "\n" + table(["Method", "Repeated 4-grams, %", "Diversity", "Coherence", "MAUVE", "Candidates"], lines)
 
 

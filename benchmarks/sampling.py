@@ -22,8 +22,13 @@ ARMS = {
     "typical 0.95": {**SAMPLE, "typical_p": 0.95},
     "eta 0.0006": {**SAMPLE, "eta_cutoff": 6e-4},
     "min-p 0.05": {**SAMPLE, "min_p": 0.05},
-    **{f"ada {ada:g}": {"ada": ada} for ada in (1e-4, 5e-4, 1e-3, 5e-3, 1e-2, 2e-2)},
 }
+
+
+def share(text):
+    if not 0 < float(text) < 1:
+        raise ValueError(text)
+    return float(text)
 
 
 def continue_prompts(model, tokenizer, prompts, options, args):
@@ -31,7 +36,7 @@ def continue_prompts(model, tokenizer, prompts, options, args):
     texts, sizes = [], []
     torch.manual_seed(0)
     for start in range(0, len(prompts), args.batch_size):
-        inputs = common.encode(model, tokenizer, prompts[start : start + args.batch_size])
+        inputs = common.encode(model, tokenizer, prompts[start : start + args.batch_size], args.chat)
         output = model.generate(
             **inputs, **options, max_new_tokens=args.new_tokens, return_dict_in_generate=True, output_scores=True
         )
@@ -39,22 +44,24 @@ def continue_prompts(model, tokenizer, prompts, options, args):
         texts += tokenizer.batch_decode(tokens, skip_special_tokens=True)
         kept = torch.stack([scores.isfinite().sum(1) for scores in output.scores], dim=1)
         sizes += [row[:length].float().mean().item() for row, length in zip(kept, lengths)]
-    return texts, sizes if options.get("do_sample", True) else None
+    return texts, sizes if options["do_sample"] else None
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
     add("--model", default=common.GPT2, help="the generator")
     add("--dtype", default="float32", choices=common.DTYPES, help="the generator's")
     add("--prompts", type=Path, default=common.HERE / "prompts.txt", help='with "reference" for MAUVE and real text')
+    add("--chat", action="store_true", help="put each prompt into the chat template, as the user's message")
+    add("--ada", type=share, nargs="+", default=[1e-4, 5e-4, 1e-3, 5e-3, 1e-2, 2e-2], help="the values to compare")
     add("--limit", type=common.positive, default=200, help="use the first so many prompts")
     add("--new-tokens", type=common.positive, default=128, help="references are cut to this length too")
     add("--batch-size", type=common.positive, default=25, help="prompts in one call")
     add("--coherence-model", default="sentence-transformers/all-MiniLM-L6-v2", help="embeds prompt and continuation")
     add("--mauve-model", default="openai-community/gpt2-large", help="embeds texts for MAUVE")
     add("--output", type=Path, default=Path("results/sampling.json"), help="the table and chart go beside it")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     records = common.read_records(args.prompts)[: args.limit]
     prompts, has_references = [record["prompt"] for record in records], any("reference" in r for r in records)
     if has_references:
@@ -65,6 +72,7 @@ def main():
     adaroll.patch()
     model, tokenizer = common.load(args.model, args.dtype)
     results, embed = common.Results(args.output, "sampling", args), metrics.Embedder(args.coherence_model)
+    results.data["prompts"] = prompts
     meanings = embed(prompts)
 
     def judged(name, texts):
@@ -74,6 +82,7 @@ def main():
             "repetition": metrics.bootstrap(metrics.repetition, counts),
             "diversity": metrics.bootstrap(metrics.diversity, counts),
             "coherence": metrics.bootstrap(np.mean, torch.cosine_similarity(meanings, embed(texts)).numpy()),
+            "texts": texts,
         }
 
     if has_references:
@@ -84,7 +93,7 @@ def main():
         ]
         real = features(references)
         results.add(judged("real text", references))
-    for name, options in tqdm(ARMS.items()):
+    for name, options in tqdm((ARMS | {f"ada {ada:g}": SAMPLE | {"ada": ada} for ada in args.ada}).items()):
         texts, sizes = continue_prompts(model, tokenizer, prompts, options, args)
         row = judged(name, texts) | {"set_size": sizes and metrics.bootstrap(np.mean, sizes)}
         results.add(row | {"mauve": metrics.mauve(real, features(texts)) if has_references else None})

@@ -1,6 +1,7 @@
 """Markdown tables, and the numbers in them."""
 
 import re
+import textwrap
 from statistics import median
 
 
@@ -13,6 +14,11 @@ def table(header, rows):
 
 def escaped(text):
     return re.sub(r"[\\`*<>\[\]|&$~]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(str(text).split()))
+
+
+def wrapped(title, inches):
+    """A chart's title in lines that fit. Unlike matplotlib's own wrapping, this breaks a long name too."""
+    return textwrap.fill(title, int(8 * inches))
 
 
 def number(value):

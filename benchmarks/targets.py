@@ -21,7 +21,7 @@ from . import common
 from .baselines import Counted, same_sampling_kernel
 from .common import DISTILGPT2, FLAN, GPT2, SEARCH, SENTIMENT, SMOL, TOXICITY
 from .report import publish
-from .warper import real_logits
+from .warper import warper_workloads
 
 load = functools.cache(common.load)
 BEAMS = {"num_beams": 5}
@@ -106,12 +106,7 @@ def workloads(prompts):
         calls(DISTILGPT2, few, **steer),
     )
 
-    ada = adaroll.AdaptiveLogitsWarper(5e-4)
-    for vocabulary, rows in itertools.product((50_257, 151_936), (1, 32)):
-        batches = real_logits(*load(GPT2), prompts, 64, vocabulary).split(rows)
-        for name, other, limit in ("top-k", hf.TopKLogitsWarper(50), 1), ("top-p", hf.TopPLogitsWarper(0.95), 0.1):
-            pair = ([lambda w=w, b=batches: [w(None, logits) for logits in b]] for w in (ada, other))
-            yield f"Warper, {rows} x {vocabulary:,} / {name}", limit, *pair
+    yield from warper_workloads(*load(GPT2), prompts, vocabularies=(32_000, 50_257, 151_936))
     many = (prompts * 32)[:32]
     for size, name, limit, options in (
         (1, "default sampling", 1, {}),
@@ -205,26 +200,27 @@ def measure(pair, memory, median):
     return [max(side) if memory else sum(side) for side in samples]
 
 
+def run(workloads, repeats, results):
+    for name, limit, *pair in tqdm(workloads, unit=" rows"):
+        torch.manual_seed(0)
+        memory = name.startswith("Peak memory")
+        brief = name.startswith(("Warper", "generate", "Patch"))  # cheap to repeat, and close to their limits
+        ours, baseline = zip(*[measure(pair, memory, MEDIAN in name) for _ in range(repeats * (3 if brief else 1))])
+        unit = "MiB" if memory else "s"
+        results.add({"name": name, "limit": limit, "unit": unit, "ours": ours, "baseline": baseline})
+    publish(results)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--prompts", type=Path, default=common.HERE / "prompts.txt")
-    parser.add_argument("--repeats", type=common.positive, default=3)
+    parser.add_argument("--repeats", type=common.positive, default=5)
     parser.add_argument("--only", default="", help="run the rows whose name matches this regular expression")
     parser.add_argument("--output", type=Path, default=Path("results/targets.json"))
     args = parser.parse_args()
-    results = common.Results(args.output, "targets", args)
     adaroll.patch()
-    for name, limit, *pair in tqdm(workloads(common.read_prompts(args.prompts)), unit=" rows"):
-        if re.search(args.only, name):
-            torch.manual_seed(0)
-            memory = name.startswith("Peak memory")
-            brief = name.startswith(("Warper", "generate", "Patch"))  # cheap to repeat, and close to their limits
-            samples = [measure(pair, memory, MEDIAN in name) for _ in range(args.repeats * (3 if brief else 1))]
-            ours, baseline = zip(*samples)
-            results.add(
-                {"name": name, "limit": limit, "unit": "MiB" if memory else "s", "ours": ours, "baseline": baseline}
-            )
-    publish(results)
+    chosen = (each for each in workloads(common.read_prompts(args.prompts)) if re.search(args.only, each[0]))
+    run(chosen, args.repeats, common.Results(args.output, "targets", args))
 
 
 if __name__ == "__main__":

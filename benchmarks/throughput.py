@@ -15,26 +15,37 @@ import adaroll
 
 from . import common
 from .baselines import Counted, best_of_n, winners
+from .meter import Meter
 from .report import publish
-from .warper import time_warpers
+from .tasks import scorer_named
 
-UPSTREAM = {
-    "greedy": {"do_sample": False},
-    "sampling": {"do_sample": True},
-    "top-p": {"do_sample": True, "top_p": 0.95, "top_k": 0},
-    "min-p": {"do_sample": True, "min_p": 0.05, "top_k": 0},
-    "beam search": {"do_sample": False, "num_beams": 5},
-}
-# Each arm's options, and the upstream arm that it is compared with.
-ARMS = {name: (options, name) for name, options in UPSTREAM.items()}
-ARMS |= {f"{name}, patched": (options, name) for name, options in UPSTREAM.items()}
-ARMS |= {
-    "ada": ({"ada": 5e-4}, "sampling"),
-    "contrastive": ({"do_sample": False, "penalty_alpha": 0.6, "top_k": 5}, "beam search"),
-    "rollouts": (common.SEARCH, "beam search"),
-    "rollouts, no skipping": (common.SEARCH, "beam search"),
-    "best-of-N": ({}, "beam search"),
-}
+UPSTREAM = ["greedy", "top-k", "top-p", "min-p", "beam search"]
+STEERED = ["rollouts", "rollouts, no skipping", "best-of-N", "kept rollouts"]
+# The arm that each is compared with.
+BASELINES = {name: name for name in UPSTREAM} | {"ada": "top-k", "contrastive": "beam search"}
+BASELINES |= dict.fromkeys(STEERED[:3], "beam search") | {"kept rollouts": "best-of-N"}
+KEPT = {"num_beams": 4, "branching_factor": 4, "rollout_length": 5}
+
+
+def options_of(arm, args):
+    """The keywords of `generate`, but for the scorer. Sampling takes the top 50 tokens unless `top_k` is 0."""
+    sizes = {name: value for name in KEPT if (value := getattr(args, name)) is not None}
+    sample = {"do_sample": True, "top_k": 0}
+    rollouts = common.SEARCH | sizes
+    options = {
+        "greedy": {"do_sample": False},
+        "top-k": sample | {"top_k": 50},
+        "top-p": sample | {"top_p": 0.95},
+        "min-p": sample | {"min_p": 0.05},
+        "beam search": {"do_sample": False, "num_beams": rollouts["num_beams"]},
+        "ada": sample | {"ada": args.ada},
+        "contrastive": {"do_sample": False, "penalty_alpha": 0.6, "top_k": 5},
+        "rollouts": rollouts,
+        "rollouts, no skipping": rollouts,
+        "best-of-N": sample | {"ada": args.ada},
+        "kept rollouts": sample | {"ada": args.ada, "keep_rollouts": True} | KEPT | sizes,
+    }
+    return options[arm] | {"min_new_tokens": args.new_tokens, "max_new_tokens": args.new_tokens}
 
 
 def assert_unpatched():
@@ -43,104 +54,145 @@ def assert_unpatched():
     assert not hasattr(GenerationConfig, "ada") and not any(file.startswith(adaroll.__path__[0]) for file in files)
 
 
-def run_arm(name, model, tokenizer, batches, scorer, args):
-    """This process's share of one arm: its tokens, seconds, peak memory and scored rollouts."""
-    options = {**ARMS[name][0], "min_new_tokens": args.new_tokens, "max_new_tokens": args.new_tokens}
-    counted = Counted(scorer, bounded=name != "rollouts, no skipping") if scorer else None
-    if name.startswith("rollouts"):
-        options.update(roll_out_scorer=counted, tokenizer=tokenizer)
+def run_arm(arm, model, tokenizer, scorer, batches, args):
+    """What this process's share of one arm took."""
+    options = options_of(arm, args)
+    counted = Counted(scorer, bounded=arm != "rollouts, no skipping") if arm in STEERED else None
+
+    def generate(inputs):
+        if arm == "best-of-N":
+            return winners(*best_of_n(model, tokenizer, inputs, counted, args.best_of, **options))
+        steering = {"roll_out_scorer": counted, "tokenizer": tokenizer} if counted else {}
+        return model.generate(**inputs, **options, **steering)
+
     assert_unpatched()
-    with contextlib.nullcontext() if name in UPSTREAM else adaroll.patched():
+    torch.manual_seed(PartialState().process_index)
+    with contextlib.nullcontext() if arm in UPSTREAM else adaroll.patched(), Meter(model).running() as meter:
         common.reset_peak_memory()
         PartialState().wait_for_everyone()
         start = common.clock()
-        if name == "best-of-N":
-            outputs = [
-                winners(*best_of_n(model, tokenizer, inputs, scorer, args.best_of, **options)) for inputs in batches
-            ]
-        else:
-            outputs = [model.generate(**inputs, **options) for inputs in batches]
+        outputs = [generate(inputs) for inputs in batches]
         seconds = common.clock() - start
-    tokens = sum(int(common.generated(model, *pair)[1].sum()) for pair in zip(batches, outputs))
-    return tokens, seconds, common.peak_memory(), counted.rows if counted else 0
+    return {
+        "tokens": sum(int(common.generated(model, *pair)[1].sum()) for pair in zip(batches, outputs)),
+        "seconds": seconds,
+        "outside_seconds": seconds - meter.seconds(),
+        "passes": meter.passes,
+        "scored": counted.rows if counted else 0,
+        "peak_mib": common.peak_memory(),
+    }
 
 
-def parse_arguments():
+def workloads(model, tokenizer, texts, args):
+    """Yields this process's batches, and a record of what all the processes really run."""
+    state, seen = PartialState(), []
+    for length, size in itertools.product(args.prompt_lengths or [None], args.batch_sizes):
+        count = args.num_prompts or size * state.num_processes
+        pool = common.lengthened(tokenizer, texts, length) if length else texts
+        mine = list(itertools.islice(itertools.cycle(pool), count))[state.process_index :: state.num_processes]
+        batches = [common.encode(model, tokenizer, mine[i : i + size], args.chat) for i in range(0, len(mine), size)]
+        sizes, lengths = zip(*gather_object([tuple(inputs["input_ids"].shape) for inputs in batches]))
+        shape = {"batch_size": _span(sizes), "prompt_length": _span(lengths), "prompts": count}
+        if shape not in seen:
+            seen.append(shape)
+            yield batches, shape
+
+
+def _span(values):
+    return min(values) if min(values) == max(values) else f"{min(values)} to {max(values)}"
+
+
+def measure(model, tokenizer, scorer, texts, args):
+    """Run every arm on every workload. The main process saves and prints the results."""
+    state = PartialState()
+    args.processes = state.num_processes
+    results = common.Results(args.output, "throughput", args) if state.is_main_process else None
+    wanted = set(args.arms)
+    for _ in range(2):  # a baseline has a baseline too
+        wanted |= {BASELINES[arm] for arm in wanted}
+    arms = [arm for arm in BASELINES if arm in wanted]
+
+    for batches, shape in workloads(model, tokenizer, texts, args):
+        rows = {arm: {"arm": arm, "baseline": BASELINES[arm], **shape} for arm in arms}
+        for arm in arms:  # warm up
+            run_arm(arm, model, tokenizer, scorer, batches[:1], argparse.Namespace(**vars(args) | {"new_tokens": 2}))
+        turns = list(itertools.product(range(args.repeats), arms))  # rounds interleave the arms, so drift hits all
+        title = f"batch {shape['batch_size']}, {shape['prompt_length']} tokens"
+        for _, arm in tqdm(turns, desc=title, disable=not state.is_main_process):
+            shares = gather_object([run_arm(arm, model, tokenizer, scorer, batches, args)])
+            slowest = max(shares, key=lambda share: share["seconds"])
+            sample = {name: sum(share[name] for share in shares) for name in ("tokens", "passes", "scored")}
+            sample |= {name: slowest[name] for name in ("seconds", "outside_seconds")}
+            if args.scaling:  # the others wait
+                alone = run_arm(arm, model, tokenizer, scorer, batches if state.is_main_process else [], args)
+                state.wait_for_everyone()
+                sample["tokens_per_second_alone"] = alone["tokens"] / alone["seconds"]
+            for name, value in sample.items():
+                rows[arm].setdefault(name, []).append(value)
+            rows[arm]["peak_mib"] = slowest["peak_mib"] and max(share["peak_mib"] for share in shares)
+            if results:
+                results.add(rows[arm])
+    if results:
+        publish(results)
+
+
+def parse_arguments(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    add, numbers = parser.add_argument, {"type": common.positive, "nargs": "+"}
+    add, number = parser.add_argument, {"type": common.positive}
     add("--model", default=common.DISTILGPT2, help="a name or a folder")
     add("--dtype", default="float32", choices=common.DTYPES, help="the generator's")
+    add("--attention", help='its `attn_implementation`, such as "eager" or "flash_attention_2"')
     add("--device-map", help='such as "auto", for a model too large for one GPU; needs a single process')
     add("--random-weights", action="store_true", help="build the model from its config alone")
     add("--tokenizer", help="if not the model's own")
-    add("--scorer", default=common.SENTIMENT, help="a text classifier")
-    add("--label", help="the scorer's label; a classifier with two defaults to the second")
+    add("--scorer", default=common.SENTIMENT, help="a text classifier, or MODULE:NAME for a scorer of your own")
+    add("--label", help="the classifier's label; one with two defaults to the second")
     add("--prompts", type=Path, default=common.HERE / "prompts.txt", help='text lines, or JSON Lines with "prompt"')
-    add("--num-prompts", type=common.positive, help="over all processes; by default one batch for each")
-    add("--batch-sizes", default=[1, 8], help="for each process", **numbers)
-    add("--prompt-lengths", default=[16, 256], help="in tokens", **numbers)
-    add("--new-tokens", type=common.positive, default=20, help="for each prompt")
-    add("--best-of", type=common.positive, default=16, help="N of best-of-N")
-    add("--arms", nargs="+", default=list(ARMS), choices=list(ARMS), metavar="ARM", help="what to time")
-    add("--repeats", type=common.positive, default=3, help="timed rounds")
-    add("--warper-rows", default=[1, 16, 256], help="for the warper alone", **numbers)
-    add("--warper-vocabularies", default=[32_000, 128_000, 256_000], help="likewise", **numbers)
+    add("--chat", action="store_true", help="put each prompt into the chat template, as the user's message")
+    add("--num-prompts", help="over all processes; by default one batch for each", **number)
+    add("--batch-sizes", nargs="+", default=[1, 8], help="for each process", **number)
+    add("--prompt-lengths", nargs="*", default=[16, 256], help="in tokens; with no value, as they are", **number)
+    add("--new-tokens", default=20, help="for each prompt", **number)
+    add("--arms", nargs="+", default=list(BASELINES), choices=list(BASELINES), metavar="ARM", help="what to time")
+    add("--num-beams", help="B, if not 5 for beam search and rollouts, and 4 for kept rollouts", **number)
+    add("--branching-factor", help="G, if not 20 for rollouts, and 4 for kept rollouts", **number)
+    add("--rollout-length", type=int, help="L, if not 5")
+    add("--best-of", default=16, help="N of best-of-N", **number)
+    add("--ada", type=float, default=5e-4, help="of its own arm, best-of-N and kept rollouts")
+    add("--repeats", default=5, help="timed rounds", **number)
+    add("--scaling", action="store_true", help="in each round, also time one process alone")
     add("--output", type=Path, default=Path("results/throughput.json"), help="the table and chart go beside it")
-    args = parser.parse_args()
-    if args.device_map and (args.random_weights or PartialState().num_processes > 1):
+    args = parser.parse_args(arguments)
+
+    processes = PartialState(cpu=common.DEVICE == "cpu").num_processes
+    if args.device_map and (args.random_weights or processes > 1):
         parser.error("--device-map needs a single process and real weights")
+    if args.scaling and processes == 1:
+        parser.error("--scaling needs several processes")
+    if args.label and _names_own_scorer(args.scorer):
+        parser.error("--label belongs to a classifier, not to MODULE:NAME")
+    if args.rollout_length is not None and args.rollout_length < ("kept rollouts" in args.arms):
+        parser.error("--rollout-length has to be at least 0, and at least 1 for kept rollouts")
     return args
 
 
-def main():
-    state = PartialState(cpu=common.DEVICE == "cpu")
-    args = parse_arguments()
-    args.processes = state.num_processes
+def _names_own_scorer(name):
+    return ":" in name and not Path(name).exists()
+
+
+def main(arguments=None):
+    args = parse_arguments(arguments)
     texts = common.read_prompts(args.prompts)
-    model, tokenizer = common.load(
-        args.model, args.dtype, state.device, args.device_map, args.random_weights, args.tokenizer
-    )
     scorer = None
-    if any(name.startswith(("rollouts", "best-of")) for name in args.arms):
+    if _names_own_scorer(args.scorer):
+        scorer = scorer_named(args.scorer)
+    elif set(args.arms) & set(STEERED):
         label = int(args.label) if args.label and args.label.isdigit() else args.label
         scorer = adaroll.ClassifierRolloutScorer(args.scorer, label=label)
-    results = common.Results(args.output, "throughput", args) if state.is_main_process else None
-
-    arms = [name for name in ARMS if name in args.arms or name in (ARMS[arm][1] for arm in args.arms)]
-    shapes = list(itertools.product(args.prompt_lengths, args.batch_sizes))
-    progress = tqdm(total=len(shapes) * len(arms) * args.repeats, disable=not state.is_main_process)
-    for length, size in shapes:
-        count = args.num_prompts or size * state.num_processes
-        prompts = list(itertools.islice(itertools.cycle(common.lengthened(tokenizer, texts, length)), count))
-        mine = prompts[state.process_index :: state.num_processes]
-        batches = [common.encode(model, tokenizer, mine[i : i + size]) for i in range(0, len(mine), size)]
-        shape = {"batch_size": size, "prompt_length": length, "prompts": count, "random_weights": args.random_weights}
-        rows = {name: {"arm": name, "baseline": ARMS[name][1], **shape, "tokens": [], "seconds": []} for name in arms}
-        for name in arms:
-            run_arm(name, model, tokenizer, batches[:1], scorer, argparse.Namespace(**{**vars(args), "new_tokens": 2}))
-        for _, name in itertools.product(range(args.repeats), arms):  # rounds interleave the arms, so drift hits all
-            progress.set_description(f"{name}, batch {size}, {length} tokens")
-            torch.manual_seed(state.process_index)
-            tokens, seconds, memory, scored = zip(
-                *gather_object([run_arm(name, model, tokenizer, batches, scorer, args)])
-            )
-            row = rows[name]
-            row["tokens"].append(sum(tokens))
-            row["seconds"].append(max(seconds))
-            row["peak_mib"] = memory[0] and max(memory)
-            if name.startswith("rollouts"):
-                branches = common.SEARCH["branching_factor"] * (1 + common.SEARCH["num_beams"] * (args.new_tokens - 1))
-                row["scored_share"] = sum(scored) / (count * branches)
-            if results:
-                results.add(row)
-            progress.update()
-    progress.close()
-    state.destroy_process_group()
-
-    if results:
-        for row in time_warpers(model, tokenizer, texts, args.warper_rows, args.warper_vocabularies, args.repeats):
-            results.add(row)
-        publish(results)
+    options = {name: getattr(args, name) for name in ("device_map", "random_weights", "tokenizer", "attention")}
+    model, tokenizer = common.load(args.model, args.dtype, PartialState().device, **options)
+    measure(model, tokenizer, scorer, texts, args)
+    PartialState().destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""The warper alone, beside upstream's."""
+"""The warper alone beside upstream's, as workloads for `targets.run`."""
 
-import itertools
+import functools
 
 import torch
 import transformers as hf
@@ -8,13 +8,6 @@ import transformers as hf
 import adaroll
 
 from . import common
-
-WARPERS = {
-    "ada": adaroll.AdaptiveLogitsWarper(5e-4),
-    "top-k": hf.TopKLogitsWarper(50),
-    "top-p": hf.TopPLogitsWarper(0.95),
-    "min-p": hf.MinPLogitsWarper(0.05),
-}
 
 
 @torch.no_grad()
@@ -30,17 +23,15 @@ def real_logits(model, tokenizer, prompts, rows, vocabulary):
     return logits[torch.arange(rows) % len(logits), :vocabulary].contiguous()
 
 
-def time_warpers(model, tokenizer, prompts, row_counts, vocabularies, repeats):
-    """Yields a results row for each shape and warper."""
+def warper_workloads(model, tokenizer, prompts, vocabularies):
+    def warp(warper, batches):
+        for logits in batches:
+            warper(None, logits)
+
+    ada = adaroll.AdaptiveLogitsWarper(5e-4)
     for vocabulary in vocabularies:
-        logits = real_logits(model, tokenizer, prompts, max(*row_counts, 16), vocabulary)
-        for rows in row_counts:
-            batches = logits[: max(rows, 16 // rows * rows)].split(rows)
-            seconds = {name: [] for name in WARPERS}
-            for _, (name, warper) in itertools.product(range(repeats + 1), WARPERS.items()):
-                start = common.clock()
-                for batch in batches:
-                    warper(None, batch)
-                seconds[name].append((common.clock() - start) / len(batches))
-            for name, samples in seconds.items():
-                yield {"warper": name, "rows": rows, "vocabulary": vocabulary, "seconds": samples[1:]}
+        logits = real_logits(model, tokenizer, prompts, 64, vocabulary)
+        for rows in 1, 32:
+            for name, other, limit in ("top-k", hf.TopKLogitsWarper(50), 1), ("top-p", hf.TopPLogitsWarper(0.95), 0.1):
+                pair = ([functools.partial(warp, warper, logits.split(rows))] for warper in (ada, other))
+                yield f"Warper, {rows} x {vocabulary:,} / {name}", limit, *pair

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from matplotlib.figure import Figure
+from transformers import GenerationMixin
 
-from benchmarks import common, metrics, report, steering
+from benchmarks import common, gpu, metrics, report, sampling, steering, throughput
 from benchmarks.baselines import best_of_n, winners
 from examples.jokes import read_jokes
 
@@ -57,20 +59,97 @@ def test_files_of_words(tmp_path, name, text):
     assert common.read_concepts(tmp_path / name) == [[["dog"], ["run"]]]
 
 
-def test_the_comparison_on_a_users_own_model_prompts_and_scorer(tmp_path, monkeypatch):
+@pytest.fixture
+def own_setup(tmp_path, monkeypatch):
+    """The options for a user's chat model, whose checkpoint has sampling defaults, and for their prompts."""
     model, tokenizer = build("llama", vocab_size=49152), real(SMOL)[1]
-    model.generation_config.update(do_sample=True, top_k=1)  # which would make every sample the same
+    model.generation_config.update(do_sample=True, temperature=0.7, top_k=20, top_p=0.8, repetition_penalty=1.1)
     for part in model, tokenizer:
         part.save_pretrained(tmp_path)
-    (tmp_path / "prompts.txt").write_text("Hi\nWhy?")
+    (tmp_path / "prompts.txt").write_text("Hi\nWhy is that?")
     (tmp_path / "own_scorer.py").write_text(OWN_SCORER)
     monkeypatch.syspath_prepend(tmp_path)
-    steering.main(
-        ["--scorer", "own_scorer:longest", "--chat", "--model", str(tmp_path), "--reader", str(tmp_path)]
-        + ["--prompts", str(tmp_path / "prompts.txt"), "--output", str(tmp_path / "out.json"), "--ada", "0"]
-        + "--texts 3 --new-tokens 4 --rollout-length 2 --best-of 1 8 16 --rows 16".split()
-    )
-    rows = {row["arm"]: row["texts"] for row in json.loads((tmp_path / "out.json").read_text())["rows"]}
+    paths = {"model": tmp_path, "prompts": tmp_path / "prompts.txt", "output": tmp_path / "out.json"}
+    return ["--chat", *(f"--{name}={path}" for name, path in paths.items())]
+
+
+@pytest.fixture
+def processors_run(monkeypatch):
+    """For each call of `generate`, the names of its processors."""
+    runs, original = [], GenerationMixin._merge_criteria_processor_list
+
+    def merged(self, default, custom):
+        found = original(self, default, custom)
+        runs.extend([found] if "Logits" in type(default).__name__ else [])  # the warpers are added to this very list
+        return found
+
+    monkeypatch.setattr(GenerationMixin, "_merge_criteria_processor_list", merged)
+    return lambda: [
+        " ".join(name for each in run if not (name := type(each).__name__.split("Logits")[0]).endswith("Length"))
+        for run in runs
+    ]
+
+
+def saved_rows(folder):
+    return {row["arm"]: row for row in json.loads((folder / "out.json").read_text())["rows"]}
+
+
+@pytest.mark.unpatched
+def test_throughput_on_a_users_own_setup(own_setup, processors_run, tmp_path, monkeypatch):
+    loaded, load = [], common.load
+    monkeypatch.setattr(common, "load", lambda *args, **options: loaded.append(load(*args, **options)) or loaded[0])
+    options = "--scorer own_scorer:longest --num-beams 2 --branching-factor 3 --rollout-length 2 --attention eager"
+    shapes = "--batch-sizes 2 8 --num-prompts 2 --prompt-lengths --new-tokens 4 --repeats 1 --best-of 5"
+    throughput.main([*own_setup, *options.split(), *shapes.split()])
+    rows = saved_rows(tmp_path)
+    warpers = {"top-k": "TopK", "top-p": "TopP", "min-p": "MinP"}
+    warpers |= dict.fromkeys(["ada", "best-of-N", "kept rollouts"], "Adaptive")
+    assert processors_run() == [warpers.get(arm, "") for arm in throughput.BASELINES] * 2  # one shape, and its warm-up
+    assert loaded[0][0].config._attn_implementation == "eager"
+
+    width = common.encode(*loaded[0], ["Why is that?"], chat=True)["input_ids"].shape[1]
+    assert all((row["batch_size"], row["prompt_length"], row["tokens"]) == (2, width, [8]) for row in rows.values())
+    assert all(0 < row["outside_seconds"][0] < row["seconds"][0] for row in rows.values())
+    assert [rows[arm]["passes"] for arm in ("greedy", "best-of-N", "kept rollouts")] == [[4]] * 3
+    assert rows["best-of-N"]["scored"] == [2 * 5]
+    assert 0 < rows["kept rollouts"]["scored"][0] <= 2 * 2 * 3 * 2 < rows["rollouts"]["scored"][0] <= 2 * 2 * 3 * 4
+
+
+def test_sampling_on_a_users_own_setup(own_setup, processors_run, tmp_path):
+    sampling.main([*own_setup, *"--ada 1e-3 0.01 --new-tokens 4".split()])
+    assert processors_run() == ["", "", "TopK", "TopP", "Typical", "Eta", "MinP", "Adaptive", "Adaptive"]
+    rows = saved_rows(tmp_path)
+    assert list(rows)[-2:] == ["ada 0.001", "ada 0.01"]
+    model, tokenizer = common.load(tmp_path)
+    inputs = common.encode(model, tokenizer, ["Hi", "Why is that?"], chat=True)
+    answers = model.generate(**inputs, max_new_tokens=4)[:, -4:]
+    assert rows["greedy"]["texts"] == tokenizer.batch_decode(answers, skip_special_tokens=True)
+
+
+def test_the_gpu_benchmarks_models_are_peaked_and_opinionated():
+    tokenizer = gpu.made_up_tokenizer(gpu.TOY["vocab_size"] - 1)
+    texts = [" ".join(f"w{token}" for token in row) for row in torch.randint(1999, (128, 16)).tolist()]
+    model = gpu.peaked_generator(gpu.TOY, tokenizer, texts[:64], "float32")
+    logits = model(**common.encode(model, tokenizer, texts[64:])).logits
+    assert gpu.mean_entropy(logits) == pytest.approx(gpu.ENTROPY, rel=0.2)
+    probabilities = gpu.opinionated_scorer(gpu.TOY_SCORER, tokenizer, texts[:64]).classifier.get_scores(texts[64:])
+    assert min(probabilities) < 0.05 and max(probabilities) > 0.95
+
+
+def test_a_long_name_fits_in_the_chart():
+    data = json.loads((ROOT / "tests/results/throughput.json").read_text())
+    data["settings"]["model"] = "an-organisation/" + "A_Very_Long_Name_" * 8
+    report.throughput(data, figure := Figure(layout="constrained"))
+    figure.draw_without_rendering()
+    box = figure.texts[0].get_window_extent()
+    assert box.x0 >= 0 and box.x1 <= figure.bbox.x1
+
+
+def test_the_comparison_on_a_users_own_setup(own_setup, processors_run, tmp_path):
+    sizes = "--texts 3 --new-tokens 4 --rollout-length 2 --best-of 1 8 16 --rows 16 --ada 1e-7"
+    steering.main([*own_setup, "--scorer", "own_scorer:longest", "--reader", str(tmp_path), *sizes.split()])
+    assert set(processors_run()) == {"Adaptive", ""} and processors_run().count("") == 3  # greedy rollouts
+    rows = {arm: row["texts"] for arm, row in saved_rows(tmp_path).items()}
     counts = {"best-of-1": 3, "best-of-8": 3, "best-of-16": 1, "kept, 16 rows": 3, "greedy rollouts": 3}
     assert {arm: len(texts) for arm, texts in rows.items()} == counts
     assert all(text["score"] == len(text["text"]) for texts in rows.values() for text in texts)
@@ -149,9 +228,15 @@ def test_stored_results_open_and_give_the_published_tables(tmp_path, path):
 
 
 @pytest.mark.parametrize(
-    "name, cell", [("steering", "| sentiment | best-of-52 | 40 |"), ("targets", "| 2.25 (2.22 to")]
+    "name, cell",
+    [
+        ("steering", "| sentiment | best-of-52 | 40 |"),
+        ("targets", "| 2.25 (2.22 to"),
+        ("throughput", "| 1,146 | 9% |"),
+        ("throughput", "| 32,000 | 1 | 0.118 |"),
+    ],
 )
-def test_results_that_the_first_release_wrote_still_render(tmp_path, name, cell):
+def test_results_that_earlier_releases_wrote_still_render(tmp_path, name, cell):
     assert cell in report.render(Path(shutil.copy(ROOT / f"tests/results/{name}.json", tmp_path)))
 
 

@@ -1,0 +1,92 @@
+"""The warper and both strategies beside upstream, on a 7B-sized model with random weights. It downloads nothing."""
+
+import argparse
+import random
+from pathlib import Path
+
+import torch
+import transformers as hf
+from scipy.optimize import brentq
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import adaroll
+
+from . import common, targets, throughput
+from .warper import warper_workloads
+
+# The generator has the sizes of Qwen2-7B, and the scorer those of DistilBERT.
+FULL = {
+    "vocab_size": 152_064,
+    "hidden_size": 3584,
+    "intermediate_size": 18_944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+}
+TOY = dict(zip(FULL, (2000, 64, 128, 2, 4, 2)))
+TOY_SCORER = {"dim": 32, "hidden_dim": 64, "n_layers": 1, "n_heads": 2}
+ENTROPY = 1.5  # nats a token, about that of a small chat model's answers
+LOG_ODDS_SPREAD = 4.0  # the scorer is sure of most texts, and likes half of them
+ARMS = ["greedy", "top-p", "ada", "rollouts", "kept rollouts"]
+
+
+def made_up_tokenizer(size):
+    words = models.WordLevel({f"w{token}": token for token in range(size)}, unk_token="w1")
+    backend = Tokenizer(words)
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return hf.PreTrainedTokenizerFast(tokenizer_object=backend, padding_side="left", pad_token="<pad>")
+
+
+def mean_entropy(logits):
+    return torch.special.entr(logits.float().softmax(-1)).sum(-1).mean().item()
+
+
+@torch.no_grad()
+def peaked_generator(sizes, tokenizer, texts, dtype):
+    """Random weights give flat logits. The last layer is scaled until they are as peaked as a trained model's."""
+    with torch.device(common.DEVICE):
+        model = hf.AutoModelForCausalLM.from_config(hf.Qwen2Config(**sizes), dtype=getattr(torch, dtype)).eval()
+    model.generation_config = hf.GenerationConfig(pad_token_id=tokenizer.pad_token_id)
+    logits = model(**common.encode(model, tokenizer, texts[:8])).logits.float()
+    model.lm_head.weight *= brentq(lambda scale: mean_entropy(scale * logits) - ENTROPY, 0, 1e4, rtol=1e-3)
+    return model
+
+
+@torch.no_grad()
+def opinionated_scorer(sizes, tokenizer, texts):
+    """A random classifier rates all texts alike. Its head is shifted and scaled until it does not."""
+    config = hf.DistilBertConfig(vocab_size=len(tokenizer), pad_token_id=tokenizer.pad_token_id, num_labels=1, **sizes)
+    model = hf.DistilBertForSequenceClassification(config).eval().to(common.DEVICE)
+    spread, mean = torch.std_mean(model(**common.encode(model, tokenizer, texts)).logits)
+    model.classifier.bias.sub_(mean).mul_(LOG_ODDS_SPREAD / spread)
+    model.classifier.weight.mul_(LOG_ODDS_SPREAD / spread)
+    return adaroll.ClassifierRolloutScorer(model, tokenizer=tokenizer)
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--toy", action="store_true", help="a tiny model, which needs no GPU")
+    parser.add_argument("--output", type=Path, default=Path("results"), help="a folder")
+    args = parser.parse_args(arguments)
+    if not args.toy and common.DEVICE != "cuda":
+        parser.error("this needs a CUDA GPU with about 24 GiB. To try the script without one, pass --toy")
+
+    torch.manual_seed(0)
+    sizes, dtype = (TOY, "float32") if args.toy else (FULL, "bfloat16")
+    words = sizes["vocab_size"] - 1  # and one token for padding
+    tokenizer, generator = made_up_tokenizer(words), random.Random(0)
+    texts = [" ".join(f"w{generator.randrange(words)}" for _ in range(16)) for _ in range(64)]
+    model = peaked_generator(sizes, tokenizer, texts, dtype)
+    scorer = opinionated_scorer(TOY_SCORER if args.toy else {}, tokenizer, texts)
+
+    name = f"Random Qwen2 with peaked logits, {model.num_parameters():,} parameters"
+    shapes = "--new-tokens 4 --repeats 2 --prompt-lengths 16" if args.toy else "--new-tokens 32 --prompt-lengths 256"
+    options = ["--model", name, "--scorer", "Random DistilBERT", "--dtype", dtype, *shapes.split(), "--arms", *ARMS]
+    settings = throughput.parse_arguments([*options, "--output", str(args.output / "gpu-throughput.json")])
+    results = common.Results(args.output / "gpu-warper.json", "targets", settings)
+    targets.run(warper_workloads(model, tokenizer, texts, [sizes["vocab_size"]]), settings.repeats, results)
+    throughput.measure(model, tokenizer, scorer, texts, settings)
+
+
+if __name__ == "__main__":
+    main()
