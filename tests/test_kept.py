@@ -146,6 +146,18 @@ def test_what_a_search_costs(model_type):
     assert tokens_run(model, roll_out_scorer=Constant(), top_k=1) == [3] + [1] * 9  # identical rows run once
 
 
+@pytest.mark.skipif(DEVICE != "cpu", reason="an accelerator does not merge rows that are free")
+def test_a_guards_false_alarms_cost_one_wide_step_at_most():
+    def widths(is_misjudged):
+        scorer = ByText(lambda tokens, finished: -(len(tokens) == 1 and is_misjudged(tokens[0])), max_score=0)
+        options = {"num_beams": 1, "branching_factor": 20, "temperature": 9.0}
+        return tokens_run(shared_model("gpt2"), roll_out_scorer=scorer, **options)[1:]
+
+    first, *later = widths(lambda token: True)
+    assert first > 1 and set(later) == {1}
+    assert all(set(widths(lambda token: token % 5 == 0)) == {1} for _ in range(20))
+
+
 MODELS = [
     ("llama", {}),
     ("mistral", {"sliding_window": 4}),
