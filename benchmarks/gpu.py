@@ -25,7 +25,7 @@ FULL = {
 }
 TOY = dict(zip(FULL, (2000, 64, 128, 2, 4, 2)))
 TOY_SCORER = {"dim": 32, "hidden_dim": 64, "n_layers": 1, "n_heads": 2}
-ENTROPY = 1.5  # nats a token, about that of a small chat model's answers
+ENTROPY = 1.7  # nats a token, as in SmolLM2-135M-Instruct's answers to questions.txt
 LOG_ODDS_SPREAD = 4.0  # the scorer is sure of most texts, and likes half of them
 ARMS = ["greedy", "top-p", "ada", "rollouts", "kept rollouts"]
 
