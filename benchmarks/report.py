@@ -13,8 +13,8 @@ from .comparison import comparison
 from .tables import escaped, grouped, interval, number, spread, table, wrapped
 
 
-def set_title(figure, text, inches):
-    figure.suptitle(wrapped(text, inches), parse_math=False)
+def set_title(figure, text):
+    figure.suptitle(wrapped(text, figure.get_figwidth()), parse_math=False)
 
 
 def speeds_of(row):
@@ -45,8 +45,8 @@ def throughput(data, figure):
     settings, text = data["settings"], ""
     model = settings["model"] + " (random weights, which misstate skipping)" * settings["random_weights"]
     shapes = grouped(data["rows"], "batch_size", "prompt_length")
-    figure.set_size_inches(width := 2 + 3 * len(shapes), 4.8)
-    set_title(figure, f"{model}, {data['hardware']}, {data['threads']} thread(s) a process", width)
+    figure.set_size_inches(2 + 3 * len(shapes), 4.8)
+    set_title(figure, f"{model}, {data['hardware']}, {data['threads']} thread(s) a process")
     for axes, ((size, length), rows) in zip(
         figure.subplots(1, len(shapes), sharey=True, squeeze=False)[0], shapes.items()
     ):
@@ -105,7 +105,7 @@ def sampling(data, figure):
     axes.plot(*zip(*curve), color="C0", linewidth=1)
     axes.margins(x=0.17)
     axes.set(xlabel="diversity", ylabel="coherence with the prompt")
-    set_title(figure, f"{data['settings']['model']}, with 95% intervals", 7.5)
+    set_title(figure, f"{data['settings']['model']}, with 95% intervals")
     return "\n" + table(["Method", "Repeated 4-grams, %", "Diversity", "Coherence", "MAUVE", "Candidates"], lines)
 
 

@@ -23,7 +23,7 @@ UPSTREAM = ["greedy", "top-k", "top-p", "min-p", "beam search"]
 STEERED = ["rollouts", "rollouts, no skipping", "best-of-N", "kept rollouts"]
 # The arm that each is compared with.
 BASELINES = {name: name for name in UPSTREAM} | {"ada": "top-k", "contrastive": "beam search"}
-BASELINES |= dict.fromkeys(STEERED[:3], "beam search") | {"kept rollouts": "best-of-N"}
+BASELINES |= dict.fromkeys(STEERED, "beam search") | {"kept rollouts": "best-of-N"}
 KEPT = {"num_beams": 4, "branching_factor": 4, "rollout_length": 5}
 
 
@@ -171,7 +171,8 @@ def parse_arguments(arguments=None):
         parser.error("--scaling needs several processes")
     if args.label and _names_own_scorer(args.scorer):
         parser.error("--label belongs to a classifier, not to MODULE:NAME")
-    if args.rollout_length is not None and args.rollout_length < ("kept rollouts" in args.arms):
+    shortest_rollout = 1 if "kept rollouts" in args.arms else 0
+    if args.rollout_length is not None and args.rollout_length < shortest_rollout:
         parser.error("--rollout-length has to be at least 0, and at least 1 for kept rollouts")
     return args
 
