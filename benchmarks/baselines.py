@@ -1,4 +1,4 @@
-"""Best-of-N, the rival of steered search, and a scorer wrapper that counts."""
+"""What we compare with: other decoding methods, best-of-N, and a scorer wrapper that counts."""
 
 from unittest import mock
 
@@ -7,6 +7,17 @@ import torch
 from adaroll import GeneratorInfo, Rollouts, RolloutScorer
 
 from .common import generated
+
+SAMPLE = {"do_sample": True, "top_k": 0}  # without `top_k=0`, sampling takes the top 50 tokens
+DECODING = {
+    "greedy": {"do_sample": False},
+    "contrastive": {"do_sample": False, "penalty_alpha": 0.6, "top_k": 5},
+    "top-k 50": SAMPLE | {"top_k": 50},
+    "top-p 0.95": SAMPLE | {"top_p": 0.95},
+    "typical 0.95": SAMPLE | {"typical_p": 0.95},
+    "eta 0.0006": SAMPLE | {"eta_cutoff": 6e-4},
+    "min-p 0.05": SAMPLE | {"min_p": 0.05},
+}
 
 
 def same_sampling_kernel(multinomial=torch.multinomial):

@@ -11,18 +11,8 @@ from tqdm import tqdm
 import adaroll
 
 from . import common, metrics
+from .baselines import DECODING, SAMPLE
 from .report import publish
-
-SAMPLE = {"do_sample": True, "top_k": 0}
-ARMS = {
-    "greedy": {"do_sample": False},
-    "contrastive": {"do_sample": False, "penalty_alpha": 0.6, "top_k": 5},
-    "top-k 50": {**SAMPLE, "top_k": 50},
-    "top-p 0.95": {**SAMPLE, "top_p": 0.95},
-    "typical 0.95": {**SAMPLE, "typical_p": 0.95},
-    "eta 0.0006": {**SAMPLE, "eta_cutoff": 6e-4},
-    "min-p 0.05": {**SAMPLE, "min_p": 0.05},
-}
 
 
 def share(text):
@@ -93,7 +83,7 @@ def main(arguments=None):
         ]
         real = features(references)
         results.add(judged("real text", references))
-    for name, options in tqdm((ARMS | {f"ada {ada:g}": SAMPLE | {"ada": ada} for ada in args.ada}).items()):
+    for name, options in tqdm((DECODING | {f"ada {ada:g}": SAMPLE | {"ada": ada} for ada in args.ada}).items()):
         texts, sizes = continue_prompts(model, tokenizer, prompts, options, args)
         row = judged(name, texts) | {"set_size": sizes and metrics.bootstrap(np.mean, sizes)}
         results.add(row | {"mauve": metrics.mauve(real, features(texts)) if has_references else None})

@@ -14,36 +14,48 @@ from transformers import GenerationConfig, GenerationMixin
 import adaroll
 
 from . import common
-from .baselines import Counted, best_of_n, winners
+from .baselines import DECODING, SAMPLE, Counted, best_of_n, winners
 from .meter import Meter
 from .report import publish
 from .tasks import scorer_named
 
 UPSTREAM = ["greedy", "top-k", "top-p", "min-p", "beam search"]
 STEERED = ["rollouts", "rollouts, no skipping", "best-of-N", "kept rollouts"]
+SEARCHES = [arm for arm in STEERED if arm != "best-of-N"]
 # The arm that each is compared with.
 BASELINES = {name: name for name in UPSTREAM} | {"ada": "top-k", "contrastive": "beam search"}
 BASELINES |= dict.fromkeys(STEERED, "beam search") | {"kept rollouts": "best-of-N"}
 KEPT = {"num_beams": 4, "branching_factor": 4, "rollout_length": 5}
+# The arms that each option acts on.
+USED_BY = {
+    "scorer": STEERED,
+    "label": STEERED,
+    "num_beams": ["beam search", *SEARCHES],
+    "branching_factor": SEARCHES,
+    "rollout_length": SEARCHES,
+    "best_of": ["best-of-N"],
+    "ada": ["ada", "best-of-N", "kept rollouts"],
+}
+
+
+def with_baselines(arms):
+    wanted = set(arms)
+    for _ in range(2):  # a baseline has a baseline too
+        wanted |= {BASELINES[arm] for arm in wanted}
+    return [arm for arm in BASELINES if arm in wanted]
 
 
 def options_of(arm, args):
-    """The keywords of `generate`, but for the scorer. Sampling takes the top 50 tokens unless `top_k` is 0."""
+    """The keywords of `generate`, but for the scorer."""
     sizes = {name: value for name in KEPT if (value := getattr(args, name)) is not None}
-    sample = {"do_sample": True, "top_k": 0}
-    rollouts = common.SEARCH | sizes
-    options = {
-        "greedy": {"do_sample": False},
-        "top-k": sample | {"top_k": 50},
-        "top-p": sample | {"top_p": 0.95},
-        "min-p": sample | {"min_p": 0.05},
+    rollouts, ada = common.SEARCH | sizes, SAMPLE | {"ada": args.ada}
+    options = {name.split()[0]: keywords for name, keywords in DECODING.items()} | {
         "beam search": {"do_sample": False, "num_beams": rollouts["num_beams"]},
-        "ada": sample | {"ada": args.ada},
-        "contrastive": {"do_sample": False, "penalty_alpha": 0.6, "top_k": 5},
+        "ada": ada,
         "rollouts": rollouts,
         "rollouts, no skipping": rollouts,
-        "best-of-N": sample | {"ada": args.ada},
-        "kept rollouts": sample | {"ada": args.ada, "keep_rollouts": True} | KEPT | sizes,
+        "best-of-N": ada,
+        "kept rollouts": ada | {"keep_rollouts": True} | KEPT | sizes,
     }
     return options[arm] | {"min_new_tokens": args.new_tokens, "max_new_tokens": args.new_tokens}
 
@@ -107,10 +119,7 @@ def measure(model, tokenizer, scorer, texts, args):
     state = PartialState()
     args.processes = state.num_processes
     results = common.Results(args.output, "throughput", args) if state.is_main_process else None
-    wanted = set(args.arms)
-    for _ in range(2):  # a baseline has a baseline too
-        wanted |= {BASELINES[arm] for arm in wanted}
-    arms = [arm for arm in BASELINES if arm in wanted]
+    arms = with_baselines(args.arms)
 
     for batches, shape in workloads(model, tokenizer, texts, args):
         rows = {arm: {"arm": arm, "baseline": BASELINES[arm], **shape} for arm in arms}
@@ -171,6 +180,9 @@ def parse_arguments(arguments=None):
         parser.error("--scaling needs several processes")
     if args.label and _names_own_scorer(args.scorer):
         parser.error("--label belongs to a classifier, not to MODULE:NAME")
+    for name, arms in USED_BY.items():
+        if getattr(args, name) != parser.get_default(name) and not set(arms) & set(with_baselines(args.arms)):
+            parser.error(f"--{name.replace('_', '-')} does nothing without one of these arms: {'; '.join(arms)}")
     shortest_rollout = 1 if "kept rollouts" in args.arms else 0
     if args.rollout_length is not None and args.rollout_length < shortest_rollout:
         parser.error("--rollout-length has to be at least 0, and at least 1 for kept rollouts")

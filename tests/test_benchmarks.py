@@ -115,6 +115,25 @@ def test_throughput_on_a_users_own_setup(own_setup, processors_run, tmp_path, mo
     assert 0 < rows["kept rollouts"]["scored"][0] <= 2 * 2 * 3 * 2 < rows["rollouts"]["scored"][0] <= 2 * 2 * 3 * 4
 
 
+@pytest.mark.parametrize(
+    "option, idle_arm, served_arm",
+    [
+        ("--scorer=a:b", "ada", "best-of-N"),
+        ("--label=1", "greedy", "rollouts"),
+        ("--num-beams=2", "ada", "contrastive"),  # whose baseline is beam search
+        ("--branching-factor=2", "best-of-N", "kept rollouts"),
+        ("--rollout-length=0", "beam search", "rollouts"),
+        ("--best-of=2", "rollouts", "kept rollouts"),
+        ("--ada=0.1", "rollouts", "best-of-N"),
+    ],
+)
+def test_throughput_refuses_an_option_that_no_arm_uses(option, idle_arm, served_arm, capsys):
+    throughput.parse_arguments([option, "--arms", served_arm])
+    with pytest.raises(SystemExit):
+        throughput.parse_arguments([option, "--arms", idle_arm])
+    assert f"{option.split('=')[0]} does nothing" in capsys.readouterr().err
+
+
 def test_sampling_on_a_users_own_setup(own_setup, processors_run, tmp_path):
     sampling.main([*own_setup, *"--ada 1e-3 0.01 --new-tokens 4".split()])
     assert processors_run() == ["", "", "TopK", "TopP", "Typical", "Eta", "MinP", "Adaptive", "Adaptive"]
