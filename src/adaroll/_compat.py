@@ -72,11 +72,18 @@ def obeys_custom_mask(model: Any) -> bool:
     return model.config._attn_implementation in ("eager", "sdpa")
 
 
+def copy_with(processor: Any, **attributes: Any) -> Any:
+    processor = copy.copy(processor)
+    vars(processor).update(attributes)
+    return processor
+
+
 def for_repeated_rows(processor: Any, rows_per_prompt: int) -> Any:  # add-on only
     """In older releases these two processors give repeated rows the wrong prompt."""
     if type(processor) is logits_process.PrefixConstrainedLogitsProcessor:
-        return type(processor)(processor._prefix_allowed_tokens_fn, rows_per_prompt)
+        return copy_with(processor, _num_beams=rows_per_prompt)
     if type(processor) is logits_process.EncoderRepetitionPenaltyLogitsProcessor:
-        processor = copy.copy(processor)
-        processor.encoder_input_ids = processor.encoder_input_ids.repeat_interleave(rows_per_prompt, dim=0)
+        return copy_with(
+            processor, encoder_input_ids=processor.encoder_input_ids.repeat_interleave(rows_per_prompt, 0)
+        )
     return processor

@@ -1,6 +1,5 @@
 """The call's logits processors and stopping criteria, on batches of nodes."""
 
-import copy
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -93,13 +92,13 @@ class Processors:
         if kind is logits_process.PrefixConstrainedLogitsProcessor:
             return _AllowedTokens(processor._prefix_allowed_tokens_fn, prompts.tolist())
         if kind is logits_process.EncoderRepetitionPenaltyLogitsProcessor:
-            return _replace(processor, encoder_input_ids=processor.encoder_input_ids[on_device])
+            return _compat.copy_with(processor, encoder_input_ids=processor.encoder_input_ids[on_device])
         if kind is logits_process.EncoderNoRepeatNGramLogitsProcessor:
             ngrams = [processor.generated_ngrams[prompt] for prompt in prompts]
-            return _replace(processor, generated_ngrams=ngrams, batch_size=len(prompts))
+            return _compat.copy_with(processor, generated_ngrams=ngrams, batch_size=len(prompts))
         if kind is logits_process.RepetitionPenaltyLogitsProcessor and torch.is_tensor(processor.prompt_ignore_length):
             padding = processor.prompt_ignore_length[:: self.rows_per_prompt]
-            return _replace(processor, prompt_ignore_length=padding[on_device])
+            return _compat.copy_with(processor, prompt_ignore_length=padding[on_device])
         return processor
 
 
@@ -136,12 +135,6 @@ class RolloutTexts:
             for rows, processors, ids in self.groups
             if rows.start < len(tokens)
         ]
-
-
-def _replace(processor: Any, **attributes: Any) -> Any:
-    processor = copy.copy(processor)
-    vars(processor).update(attributes)
-    return processor
 
 
 class _AllowedTokens:

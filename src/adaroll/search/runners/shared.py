@@ -60,8 +60,8 @@ class SharedRunner:
         return (self.serial[nodes] == self.tree.serial[nodes]) & (self.serial[nodes] > 0)
 
     def start(self, nodes: np.ndarray, sizes: list[int]) -> None:
-        tree = self.tree
-        prompts = tree.prompt[nodes]
+        # Each row gets a column in its prompt's lane.
+        prompts = self.tree.prompt[nodes]
         lane = prompts // self.per_lane
         lanes = slice(int(lane.min()), int(lane.max()) + 1)  # the others sit this run out
         lane -= lanes.start
@@ -70,43 +70,47 @@ class SharedRunner:
         counts = so_far[np.array(sizes) - 1]  # (passes, lanes): the rows of each lane in each pass
         grid = len(sizes), counts.shape[1], counts.max()  # (passes, lanes, columns)
 
-        held = self.holds(np.arange(tree.capacity)).nonzero()[0]
-        held_lane = tree.prompt[held] // self.per_lane - lanes.start
-        is_near = (held_lane >= 0) & (held_lane < grid[1])
-        held, held_lane = held[is_near], held_lane[is_near]
+        # Each token of the run, by its pass and row, gets a free slot and a position.
+        held, held_lane = self._held_in(lanes)
         free = self._free_slots(held, held_lane, grid[1], counts.sum(0).max())
-
-        # Every token of the run, by its pass and row.
         step, row = (np.arange(len(nodes)) < np.array(sizes)[:, None]).nonzero()
         cell = step, lane[row], column[row]
-        targets = np.zeros(grid, np.int64) + self.scratch_slot
+        targets, positions = np.full(grid, self.scratch_slot), np.zeros(grid, np.int64)
         targets[cell] = free[lane[row], (counts.cumsum(0) - counts)[step, lane[row]] + column[row]]
-        offsets = tree.depth[nodes][row] - 1 + step  # from the end of the prompt
-        positions = np.zeros(grid, np.int64)
+        offsets = self.tree.depth[nodes][row] - 1 + step  # from the end of the prompt
         positions[cell] = self.first_position[prompts[row]] + offsets
 
-        # A row sees its prompt and its ancestors. Each pass adds the slot that it writes.
-        self.used = int(targets.max()) + 1
-        ancestors = tree.paths(tree.parent[nodes])
-        ancestor_slots = np.where(ancestors == NONE, targets[0, lane, column][:, None], self.slot[ancestors])
-        self.used = max(self.used, int(ancestor_slots.max(initial=0)) + 1)
-        rows = upload(np.concatenate([np.array([lane, column, prompts]).T, ancestor_slots], axis=1), self.device)
-        self.lane, self.column = rows[:, 0], rows[:, 1]
-        sees = torch.nn.functional.pad(self.sees_prompt[rows[:, 2]], (0, self.used - self.scratch_slot))
-        self.sees = sees.new_zeros(*grid[1:], self.used)  # (lanes, columns, slots)
-        self.sees[self.lane, self.column] = sees.scatter_(1, rows[:, 3:], True)
-
+        used = self._show_pasts(nodes, lane, column, targets)
         if self.mask.window:  # which needs to know how far into its text each slot is
-            places = np.zeros((grid[1], max(self.used, free.max() + 1, self.slot[held].max(initial=0) + 1)), np.int64)
+            places = np.zeros((grid[1], max(used, self.slot[held].max(initial=0) + 1)), np.int64)
             places[:, : self.scratch_slot] = np.arange(self.scratch_slot) % self.length
-            places[held_lane, self.slot[held]] = self.length + tree.depth[held] - 1
+            places[held_lane, self.slot[held]] = self.length + self.tree.depth[held] - 1
             places[lane[row], targets[cell]] = self.length + offsets
-            self.places = upload(places[:, : self.used], self.device)
+            self.places = upload(places[:, :used], self.device)
 
         self.new_slots = targets[:, lane, column]  # (passes, rows)
         self.passes = zip(*upload(np.array([targets, positions]), self.device), counts.max(1).tolist())
         self.storage.placement.lanes = lanes
-        self.storage.placement.used = self.used
+        self.storage.placement.used = used
+
+    def _held_in(self, lanes: slice) -> tuple[np.ndarray, np.ndarray]:
+        """The nodes that have a slot in these lanes, and in which of them."""
+        held = self.holds(np.arange(self.tree.capacity)).nonzero()[0]
+        lane = self.tree.prompt[held] // self.per_lane
+        is_inside = (lanes.start <= lane) & (lane < lanes.stop)
+        return held[is_inside], lane[is_inside] - lanes.start
+
+    def _show_pasts(self, nodes: np.ndarray, lane: np.ndarray, column: np.ndarray, targets: np.ndarray) -> int:
+        """Let each row see its prompt and its ancestors; `step` adds what it writes. Returns the slots in use."""
+        ancestors = self.tree.paths(self.tree.parent[nodes])
+        slots = np.where(ancestors == NONE, targets[0, lane, column][:, None], self.slot[ancestors])
+        used = int(slots.max(initial=targets.max())) + 1
+        rows = upload(np.column_stack([lane, column, self.tree.prompt[nodes], slots]), self.device)
+        self.lane, self.column = rows[:, 0], rows[:, 1]
+        sees = torch.nn.functional.pad(self.sees_prompt[rows[:, 2]], (0, used - self.scratch_slot))
+        self.sees = sees.new_zeros(*targets.shape[1:], used)  # (lanes, columns, slots)
+        self.sees[self.lane, self.column] = sees.scatter_(1, rows[:, 3:], True)
+        return used
 
     def _free_slots(self, held: np.ndarray, held_lane: np.ndarray, lanes: int, count: int) -> np.ndarray:
         """The lowest `count` free slots of each lane."""
