@@ -1,6 +1,7 @@
 """What the benchmarks share: prompts, models, meters and the results file."""
 
 import ctypes
+import itertools
 import json
 import os
 import platform
@@ -116,13 +117,17 @@ def encode(model, tokenizer, prompts, chat=False):
 
 
 def lengthened(tokenizer, prompts, length):
-    """Each prompt, preceded by as much of the other prompts as makes it about `length` tokens long."""
-    rows = tokenizer([" " + prompt for prompt in prompts], add_special_tokens=False).input_ids
-    stream, ends = [], []
-    for row in rows:
-        stream += row
-        ends.append(len(stream))
-    return [tokenizer.decode([stream[i % len(stream)] for i in range(end - length, end)]) for end in ends]
+    """Each prompt, cut or lengthened to about `length` tokens. The other prompts go before it, and filler before them.
+
+    No prompt stands twice, or the model would recite what followed it, and all its samples would be the same.
+    """
+    texts = [(HERE / "filler.txt").read_text(encoding="utf-8"), *(" " + prompt for prompt in prompts)]
+    filler, *rows = tokenizer(texts, add_special_tokens=False).input_ids
+    filler *= 1 + length // len(filler)
+    stream = list(itertools.chain(*rows))
+    reach = min(length, len(stream))
+    own = ([stream[i] for i in range(end - reach, end)] for end in itertools.accumulate(map(len, rows)))
+    return [tokenizer.decode((filler + tokens)[-length:]) for tokens in own]
 
 
 def generated(model, inputs, sequences):

@@ -59,6 +59,16 @@ def test_files_of_words(tmp_path, name, text):
     assert common.read_concepts(tmp_path / name) == [[["dog"], ["run"]]]
 
 
+@pytest.mark.parametrize("length", [2, 7, 300, 3000])
+def test_a_lengthened_prompt_stands_once_and_last(length):
+    tokenizer, prompts = real(SMOL)[1], ["Red fox", "A blue whale", "Green frog"]
+    texts = common.lengthened(tokenizer, prompts, length)
+    assert len(texts) == len(prompts)
+    for text, prompt in zip(texts, prompts):
+        assert len(tokenizer(text).input_ids) == pytest.approx(length, rel=0.02)
+        assert text.endswith(prompt[-8:]) and all(text.count(each) <= 1 for each in prompts)
+
+
 @pytest.fixture
 def own_setup(tmp_path, monkeypatch):
     """The options for a user's chat model, whose checkpoint has sampling defaults, and for their prompts."""
