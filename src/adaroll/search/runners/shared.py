@@ -75,7 +75,7 @@ class SharedRunner:
         free = self._free_slots(held, held_lane, grid[1], counts.sum(0).max())
         step, row = (np.arange(len(nodes)) < np.array(sizes)[:, None]).nonzero()
         cell = step, lane[row], column[row]
-        targets, positions = np.full(grid, self.scratch_slot), np.zeros(grid, np.int64)
+        targets, positions = np.full(grid, self.scratch_slot, np.int64), np.zeros(grid, np.int64)
         targets[cell] = free[lane[row], (counts.cumsum(0) - counts)[step, lane[row]] + column[row]]
         offsets = self.tree.depth[nodes][row] - 1 + step  # from the end of the prompt
         positions[cell] = self.first_position[prompts[row]] + offsets
