@@ -170,6 +170,13 @@ def test_bad_values(model, bad):
 
 
 @pytest.mark.addon
+@pytest.mark.parametrize("bad", [0, 1.5, True])
+def test_bad_min_tokens_to_keep(bad):
+    with pytest.raises(ValueError, match="`min_tokens_to_keep`"):
+        AdaptiveLogitsWarper(5e-4, min_tokens_to_keep=bad)
+
+
+@pytest.mark.addon
 class TestConveniences:
     def test_ada_samples_without_the_default_top_k(self, model):
         expected = by_hand(model, ADA)

@@ -1,4 +1,4 @@
-"""The warper that adaroll exports: the plain one, with a check of `ada`'s type and a faster path on a CPU."""
+"""The warper that adaroll exports: the plain one, with stricter checks and a faster path on a CPU."""
 
 import math
 from numbers import Real
@@ -9,6 +9,7 @@ import torch
 from transformers import TopKLogitsWarper
 
 from . import adaptive
+from .scorers.contract import check_integer
 
 
 class _Array(np.ndarray):
@@ -24,6 +25,7 @@ class AdaptiveLogitsWarper(adaptive.AdaptiveLogitsWarper):
     def __init__(self, ada: float, filter_value: float = -math.inf, min_tokens_to_keep: int = 1):
         if isinstance(ada, bool) or not isinstance(ada, (float, Real)):
             raise ValueError(f"`ada` has to be a float, such as 5e-4, but is {ada!r}")
+        check_integer("min_tokens_to_keep", min_tokens_to_keep, least=1)
         super().__init__(ada, filter_value, min_tokens_to_keep)
 
     def __call__(self, input_ids: torch.LongTensor, scores: torch.Tensor) -> torch.Tensor:
