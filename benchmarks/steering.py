@@ -12,7 +12,7 @@ from tqdm import tqdm
 import adaroll
 
 from . import common, metrics
-from .baselines import best_of_n, scores_of
+from .baselines import SAMPLE, best_of_n, scores_of
 from .report import publish
 from .tasks import TASKS, own_task
 
@@ -27,7 +27,7 @@ class Writer:
         self.task, self.scorer = task, case.scorer
         self.model, self.tokenizer = load(task.model, args.dtype)
         self.inputs = common.encode(self.model, self.tokenizer, [case.prompt], task.chat)
-        self.sampler = {"ada": args.ada, "do_sample": True, "top_k": 0}
+        self.sampler = SAMPLE | {"ada": args.ada}
 
     def timed(self, method, *args, **options):
         start = common.clock()

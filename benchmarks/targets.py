@@ -18,7 +18,7 @@ from adaroll.search import devices
 from adaroll.search.runners import choose
 
 from . import common
-from .baselines import Counted, same_sampling_kernel
+from .baselines import DECODING, Counted, same_sampling_kernel
 from .common import DISTILGPT2, FLAN, GPT2, SEARCH, SENTIMENT, SMOL, TOXICITY
 from .report import publish
 from .warper import warper_workloads
@@ -111,7 +111,7 @@ def workloads(prompts):
     for size, name, limit, options in (
         (1, "default sampling", 1, {}),
         (32, "default sampling", 1, {}),
-        (32, "top-p", 1 / 1.2, {"top_p": 0.95, "top_k": 0}),
+        (32, "top-p", 1 / 1.2, DECODING["top-p 0.95"]),
     ):
         texts = many[: max(size, 4)]
         ours, theirs = (
@@ -156,7 +156,7 @@ def workloads(prompts):
     yield (
         "Contrastive search, top_k=5 / beam search",
         None,
-        *against_beams(DISTILGPT2, few[:4], {"penalty_alpha": 0.6, "top_k": 5}),
+        *against_beams(DISTILGPT2, few[:4], DECODING["contrastive"]),
     )
     yield from kept_workloads(prompts, sentiment)
 
