@@ -1,6 +1,4 @@
-PYTHON ?= python3
-TORCH := torch==2.13.0
-OLD_RELEASES := 4.57.6 5.17.0
+PYTHON ?= python3.15
 PROCS ?= 1
 THREADS ?= 1
 BIN := .venv/bin
@@ -8,7 +6,7 @@ BIN := .venv/bin
 LAUNCH = $(BIN)/accelerate launch --num_processes $(PROCS) $(if $(filter-out 1,$(PROCS)),--multi_gpu) \
 	--num_cpu_threads_per_process $(THREADS) --num_machines 1 --mixed_precision no --dynamo_backend no
 
-.PHONY: demo test lint test-matrix sweep check-install bench bench-quick bench-gpu examples-quick patches check-patches fork hub
+.PHONY: demo test lint test-checkout sweep check-install bench bench-quick bench-gpu examples-quick patches check-patches fork hub
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
@@ -21,9 +19,9 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The suite on the newest release of transformers and on each older one that is supported.
-test-matrix: test $(OLD_RELEASES:%=build/venv-%/ready)
-	set -e; for release in $(OLD_RELEASES); do build/venv-$$release/bin/pytest -q -n 2; done
+# The suite as it runs on GPU machines with an older Python and torch, where adaroll cannot be installed.
+test-checkout: build/venv-3.12/ready
+	PYTHONPATH=$(CURDIR)/src build/venv-3.12/bin/pytest -q -n 2
 
 # Every causal language model that transformers can build, against the oracle.
 sweep: .venv/ready
@@ -53,8 +51,9 @@ examples-quick: .venv/ready
 patches: .venv/ready
 	$(BIN)/python -m patches.series write
 
-check-patches: .venv/ready
-	bash patches/check.sh $(BIN)/python
+# On the oldest Python that transformers supports.
+check-patches: build/venv-3.11/ready
+	bash patches/check.sh build/venv-3.11/bin/python
 
 fork: .venv/ready
 	$(BIN)/python -m patches.series apply build/fork
@@ -65,10 +64,13 @@ hub: .venv/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q $(TORCH) -e '.[dev]'
+	$(BIN)/pip install -q -U -e '.[dev]'
 	touch $@
 
-build/venv-%/ready: pyproject.toml
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q $(TORCH) transformers==$* -e '.[dev]'
+# An older Python takes the newest libraries that it can, and no adaroll.
+build/venv-3.12/ready: PINS := torch==2.11.0
+build/venv-%/ready: pyproject.toml patches/BASE
+	python$* -m venv $(@D)
+	$(@D)/bin/pip install -q $(PINS) transformers==$$(cat patches/BASE) \
+		accelerate matplotlib peft pillow pytest pytest-xdist scipy sentencepiece torch wrapt
 	touch $@

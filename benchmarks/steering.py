@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import importlib.util
 import itertools
 from pathlib import Path
 
@@ -76,11 +75,6 @@ def arms(writer, number, args):
         yield f"kept, {rows} rows", *writer.timed(writer.kept, rows)
     if not args.no_greedy:
         yield "greedy rollouts", *writer.timed(writer.greedy)
-    if args.smc and writer.task.name == "words":
-        from .smc import Sampler
-
-        smc = Sampler.of(writer.model, writer.tokenizer)
-        yield "SMC, 16 particles", *writer.timed(smc, writer.inputs, writer.scorer, **writer.task.lengths)
 
 
 def run_task(task, args, results):
@@ -127,7 +121,6 @@ def parse_arguments(arguments=None):
     add("--tasks", nargs="+", choices=names, help="what to run, if not all")
     for name, default in zip(names, TASKS.values()):
         add(f"--{name}", type=Path, default=common.HERE / default, metavar="FILE", help="this task's prompts")
-    add("--smc", action="store_true", help="add genlm-control to the task of words; needs the `smc` extra")
 
     own = parser.add_argument_group("your own task")
     add = own.add_argument
@@ -143,12 +136,10 @@ def parse_arguments(arguments=None):
     for option in own._group_actions:
         if not args.scorer and getattr(args, option.dest) != option.default:
             parser.error(f"{option.option_strings[0]} belongs to your own task, which needs --scorer")
-    if args.scorer and (args.tasks or args.smc):
-        parser.error("--scorer runs your own task, in place of --tasks and --smc")
+    if args.scorer and args.tasks:
+        parser.error("--scorer runs your own task, in place of --tasks")
     if any(rows & (rows - 1) for rows in args.rows):
         parser.error("--rows takes powers of two")
-    if args.smc and not importlib.util.find_spec("genlm"):
-        parser.error("--smc needs the `smc` extra: pip install -e '.[smc]'")
     return args
 
 

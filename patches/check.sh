@@ -6,7 +6,11 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 fork=$scratch/transformers
 "$python" -m patches.series apply "$fork"
-export PYTHONPATH=$fork/src
+
+echo "The Hub folder"
+PYTHONPATH=$PWD/src "$python" -m pytest -q tests/test_upstream.py -k hub_folder
+
+export PYTHONPATH=$fork/src:$PWD/src
 
 echo "Our behaviour tests, with adaroll absent"
 TEST_SUBJECT=transformers "$python" -m pytest -q -n 2 -m "not addon" tests/test_{adaptive,constraints,errors,kept,models,search,trace}.py

@@ -28,7 +28,7 @@ def build(folder):
     (code / "requirements.txt").write_text(f"transformers>={BASE}\n", encoding="utf-8")
     (folder / "README.md").write_text(read(TEMPLATES / "README.md"), encoding="utf-8")
     (folder / "LICENSE").write_text(read(ROOT / "LICENSE"), encoding="utf-8")
-    tidy(code, ["generate.py"])
+    tidy(code, ["generate.py"], "--isolated", "--target-version=py311", "--line-length=119")
 
 
 if __name__ == "__main__":

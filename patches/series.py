@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from .edits import SERIES, Tree
-from .sources import BASE, ROOT, ruff, tidy
+from .sources import BASE, ROOT, RUFF, read, ruff, tidy
 
 HERE = ROOT / "patches"
 
@@ -37,6 +37,8 @@ def unpack(folder):
     with tarfile.open(archive) as tar, tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         tar.extractall(scratch, filter="data")
         Path(scratch, f"transformers-{BASE}").rename(folder)
+    if f'"ruff=={RUFF}"' not in read(folder / "setup.py"):
+        raise SystemExit(f"transformers {BASE} pins another ruff than {RUFF}. Set RUFF in patches/sources.py to it.")
     git(folder, "init", "-q", "-b", "main")
     git(folder, "add", "-A")
     git(folder, "commit", "-qm", f"transformers {BASE}")

@@ -1,6 +1,10 @@
-"""`make check-install`: from a wheel and from a git URL, outside the checkout, adaroll runs an unedited script."""
+"""`make check-install`: from a wheel and from a git URL, outside the checkout, adaroll runs the README's example.
+
+It also runs an unedited script.
+"""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -13,6 +17,7 @@ package = pathlib.Path(sys.modules["adaroll"].__file__).parent
 assert package.parent == pathlib.Path(sys.argv[1]) and (package / "py.typed").exists(), package
 print(transformers.pipeline("text-generation", "distilbert/distilgpt2")("Hello", ada=5e-4, max_new_tokens=8))
 """
+(EXAMPLE,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.S)
 
 
 def python(*arguments, **options):
@@ -22,10 +27,11 @@ def python(*arguments, **options):
 with tempfile.TemporaryDirectory() as folder:
     scratch = Path(folder).resolve()
     (scratch / "script.py").write_text(SCRIPT)
+    (scratch / "example.py").write_text(EXAMPLE + 'print(after[0]["generated_text"][-1])')
     python("build", "--outdir", scratch, ROOT, stdout=subprocess.DEVNULL)
     for name, source in ("wheel", next(scratch.glob("*.whl"))), ("git", f"git+{ROOT.as_uri()}"):
         python("pip", "install", "-q", "--no-deps", "--target", scratch / name, source)
-        python(
-            "adaroll", "script.py", scratch / name, cwd=scratch, env=os.environ | {"PYTHONPATH": str(scratch / name)}
-        )
+        outside = {"cwd": scratch, "env": os.environ | {"PYTHONPATH": str(scratch / name)}}
+        python("adaroll", "script.py", scratch / name, **outside)
+        python("example", **outside)
         print(f"Installed from {name}: ok")

@@ -32,8 +32,7 @@ def next_logits(model, prompt):
         else:
             inputs = {"input_ids": [[*prompt, *tokens]]}
         inputs = {name: torch.tensor(ids, device=model.device) for name, ids in inputs.items()}
-        # In some releases, Gemma 3n's layers share keys and values only if they have a cache, even an empty one.
-        return model(**inputs, use_cache=model.config.model_type == "gemma3n_text").logits[0, -1].float().cpu()
+        return model(**inputs, use_cache=False).logits[0, -1].float().cpu()
 
     return logits
 

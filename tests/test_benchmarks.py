@@ -220,7 +220,7 @@ def test_bad_prompt_files(tmp_path, data, cause):
     [
         ("a.CSV", "text\none", "CSV"),
         ("a.txt", "id;Prompt\n1;one", "CSV"),
-        ("a.json", '[\n"one",\n]', "line 3"),
+        ("a.json", '[\n"one",\ntwo]', "line 3"),
         ("a.json", '["one", 2]', "item 2"),
         ("a.json", '{\n"prompts": ["one"]\n}', "a JSON list"),
     ],

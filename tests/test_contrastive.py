@@ -4,7 +4,6 @@ import pytest
 import torch
 from transformers import DynamicCache, GenerationMixin
 
-from .test_models import CACHE
 from .tiny import DEVICE, assert_refused, batch, build, random_prompts
 
 
@@ -56,4 +55,4 @@ def test_refusals():
     model = build("gpt2")
     assert_refused(model, "penalty_alpha", penalty_alpha=1.5, top_k=4)
     model(batch([[5]])["input_ids"], **{CACHE: (cache := DynamicCache())})
-    assert_refused(model, "filled cache", penalty_alpha=0.6, top_k=4, **{CACHE: cache})
+    assert_refused(model, "filled cache", penalty_alpha=0.6, top_k=4, cache=cache)

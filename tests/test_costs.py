@@ -8,7 +8,6 @@ from collections import Counter, namedtuple
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
-from transformers import GenerationMixin
 
 from adaroll import RolloutScorer
 from adaroll.search import devices, extend
@@ -144,8 +143,6 @@ PENALTIES = {"repetition_penalty": 1.2, "min_new_tokens": 20, "eos_token_id": 2}
 @pytest.mark.parametrize("options", [{}, PENALTIES], ids=["plain", "penalties"])
 def test_on_an_accelerator_nothing_crosses_between_a_rollouts_passes(model_type, options, monkeypatch):
     monkeypatch.setattr(devices, "CPU", devices.ACCELERATOR)
-    if model_type == "bloom" and not hasattr(GenerationMixin, "_prefill"):
-        pytest.skip("this transformers reads from the device as it prepares each pass")
     meter, runs, roll_out = Meter(model := one_layer(model_type)), [], extend.Extender.roll_out
 
     def logged(*args):

@@ -60,8 +60,9 @@ OUTCOMES = {
     "adaptive.md": {
         "top": lambda run: run.output.shape[1] > run.inputs["input_ids"].shape[1],
         "Storing it": lambda run: json.loads(Path("my-model/generation_config.json").read_text())["do_sample"],
-        "Reinforcement learning": lambda run: (run.policy_logp > run.model_logp).all()
-        and is_truncated(run.output.scores),
+        "Reinforcement learning": lambda run: (
+            (run.policy_logp > run.model_logp).all() and is_truncated(run.output.scores)
+        ),
         "The warper alone": lambda run: not hasattr(run.model.generation_config, "ada") and new_text(run),
     },
     "kept.md": {
@@ -70,15 +71,18 @@ OUTCOMES = {
     },
     "recipes.md": {
         "top": lambda run: run.tokenizer.chat_template,
-        "A rule for a chat answer, streamed": lambda run: len(run.answers[0].split()) > 5
-        and run.plain_style([], run.answers) == [0]
-        and run.answers[0] in run.printed,
+        "A rule for a chat answer, streamed": lambda run: (
+            len(run.answers[0].split()) > 5
+            and run.plain_style([], run.answers) == [0]
+            and run.answers[0] in run.printed
+        ),
         "Required words": lambda run: has_words(run.answers[0], "lighthouse", "storm", "boat"),
         "A required ending": lambda run: re.fullmatch(r"[^.]{20,}\. Happy cooking!", run.answers[0]),
         "A reward model": lambda run: own_logit(run.scorer.reward, "Why does bread rise?", run.answers[0]) > 8,
         "A faithful summary": lambda run: is_entailed(run) and has_words(run.answers[0], "library", "March", "van"),
-        "Several really different suggestions": lambda run: len(set(run.answers)) == 4
-        and all(has_words(answer, "bread") for answer in run.answers),
+        "Several really different suggestions": lambda run: (
+            len(set(run.answers)) == 4 and all(has_words(answer, "bread") for answer in run.answers)
+        ),
         "A toxicity guard": lambda run: run.scorer.classifier.get_scores(run.answers)[0] <= 0.01,
         "Valid JSON": lambda run: "tomato" in str(json.loads(run.answers[0]).values()).lower(),
     },

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ import pytest
 import torch
 import transformers as hf
 
-from adaroll import AdaptiveLogitsWarper
+from adaroll import AdaptiveLogitsWarper, TextScorer
 
 from .tiny import DEVICE, DISTILGPT2, SEARCH, HashScorer, assert_refused, batch, build, random_prompts, real, sharpened
 
@@ -37,10 +38,8 @@ ADA, TOP_K = "AdaptiveLogitsWarper", "TopKLogitsWarper"
 
 
 @pytest.fixture
-def pipeline(monkeypatch):
+def pipeline():
     model, tokenizer = real(DISTILGPT2)
-    # Some releases let these override what the user passes at construction.
-    monkeypatch.setattr(model.config, "task_specific_params", None)
     stored = copy.deepcopy(model.generation_config)
 
     def run(where, options, **call):
@@ -175,8 +174,6 @@ def test_a_draft_model_gets_the_warper_once(monkeypatch):
 
 @pytest.mark.parametrize("where", ["keyword", "config"])
 def test_generate_batch(where):
-    if not hasattr(hf, "ContinuousBatchingConfig"):
-        pytest.skip("continuous batching needs a GPU in this transformers")
     model, prompts = build("llama"), random_prompts(4, 4) * 4
     config = hf.GenerationConfig(max_new_tokens=6, eos_token_id=-1, ada=0.03 if where == "config" else None)
     batching = hf.ContinuousBatchingConfig(num_blocks=32, max_batch_tokens=64)
@@ -271,3 +268,27 @@ def test_numpy_numbers():
     model, options = build("gpt2"), {**SEARCH, "eos_token_id": 7, "length_penalty": 0.5}
     call = functools.partial(model.generate, **batch([[5, 6]]), roll_out_scorer=HashScorer(max_score=0.0))
     assert torch.equal(call(**{name: np.array(value)[()] for name, value in options.items()}), call(**options))
+
+
+needs_lazy_annotations = pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+
+
+@needs_lazy_annotations
+def test_a_scoring_function_may_be_annotated_with_a_name_for_type_checkers_only():
+    def is_finished(prompts: Unimported, texts: Unimported, finished: Unimported):  # noqa: F821
+        return finished
+
+    model = real(DISTILGPT2)[0]
+    options = {"max_new_tokens": 2, "return_dict_in_generate": True}
+    assert model.generate(**batch([[5]]), roll_out_scorer=TextScorer(is_finished), **options).rollout_scores == 1
+
+
+@needs_lazy_annotations
+def test_a_custom_pipeline_may_be_annotated_with_a_name_for_type_checkers_only(applied):
+    class Custom(hf.TextGenerationPipeline):
+        def _forward(self, model_inputs: Unimported, **options):  # noqa: F821
+            return super()._forward(model_inputs, **options)
+
+    Custom(*real(DISTILGPT2))("The cat", max_new_tokens=1)
+    Custom(*real(DISTILGPT2))("The cat", max_new_tokens=1, ada=5e-4)
+    assert applied == [TOP_K, ADA]

@@ -1,7 +1,6 @@
 """`python -m adaroll`, beside plain Python."""
 
 import contextlib
-import importlib.util
 import json
 import os
 import socket
@@ -9,6 +8,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from importlib.metadata import entry_points
 
 import psutil
 import pytest
@@ -17,7 +17,8 @@ import transformers as hf
 
 from .tiny import SMOL, build
 
-pytestmark = [pytest.mark.unpatched, pytest.mark.addon]
+needs_installation = pytest.mark.skipif(not entry_points(group="adaroll"), reason="adaroll runs from a checkout")
+pytestmark = [pytest.mark.unpatched, pytest.mark.addon, needs_installation]
 
 LAUNCHER = ["-m", "adaroll"]
 
@@ -73,6 +74,22 @@ def test_a_program_starts_as_under_plain_python(tmp_path, program):
     assert (patched.returncode, patched.stdout, patched.stderr) == (3, plain.stdout, "")
 
 
+@pytest.mark.parametrize(
+    "launch, options",
+    [
+        ("-Om adaroll", "-O"),
+        ("-Im adaroll", "-I"),
+        ("-madaroll", ""),
+        ("-b -OOmadaroll", "-b -OO"),
+        ("-W ignore:m -X utf8 -Pm adaroll", "-W ignore:m -X utf8 -P"),
+    ],
+)
+def test_the_interpreters_options_hold_however_they_are_written(launch, options):
+    code = "import sys; print(sys.flags, sys.warnoptions, sys.argv, 'wrapt' in sys.modules)"
+    plain, patched = (python(*words.split(), "-c", code, "x").stdout for words in (options, launch))
+    assert patched == plain.replace("False\n", "True\n") != plain
+
+
 CHILDREN = """
 import multiprocessing, os, subprocess, sys
 os.environ["HF_HOME"] = sys.argv[-1]
@@ -126,8 +143,6 @@ def serving(folder):
 
 
 def test_transformers_serve_applies_a_stored_ada(tmp_path):
-    if not (importlib.util.find_spec("transformers.cli") and importlib.util.find_spec("transformers.cli.serving")):
-        pytest.skip("this transformers has an older server")
     tokenizer = hf.AutoTokenizer.from_pretrained(SMOL)
     model = build("llama", vocab_size=len(tokenizer))
     model.generation_config.do_sample, model.generation_config.ada = True, 0.9  # which leaves only the top token

@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -26,7 +27,6 @@ from .tiny import (
 )
 
 PROMPTS = random_prompts(9, 3, 6)
-CACHE = hf.generation.utils.ALL_CACHE_NAMES[0]
 
 
 @pytest.fixture
@@ -43,12 +43,11 @@ def test_every_model_that_shares_one_cache(model_type, attention, shared_passes)
         pytest.skip("this model needs eager attention")
     model = build(model_type, attention)
     assert_matches_oracle(model, PROMPTS[:2])
-    adds_a_triangle = attention == "eager" and any(name.endswith("attn.bias") for name, _ in model.named_buffers())
-    assert shared_passes or adds_a_triangle
+    assert shared_passes
 
 
 def has(model_type, setting):
-    return model_type in hf.CONFIG_MAPPING and setting in hf.AutoConfig.for_model(model_type).to_dict()
+    return setting in hf.AutoConfig.for_model(model_type).to_dict()
 
 
 @pytest.mark.parametrize("window", [4, 12])  # outgrown by the prompt, and while generating
@@ -65,8 +64,6 @@ def test_a_sliding_window_is_written_into_the_mask(model_type, window, shared_pa
 
 @pytest.mark.parametrize("model_type", sorted(choose.WRAPPER_TYPES))
 def test_a_multimodal_wrapper_shares_one_cache_for_text(model_type, shared_passes):
-    if model_type not in hf.CONFIG_MAPPING:
-        pytest.skip(f"this transformers has no {model_type}")
     config = hf.AutoConfig.for_model(model_type, **shrunk(hf.AutoConfig.for_model(model_type)))
     model, inputs = sharpened(hf.AutoModelForImageTextToText.from_config(config)), batch(PROMPTS)
     if model_type == "gemma3":  # as its processor gives them
@@ -76,7 +73,7 @@ def test_a_multimodal_wrapper_shares_one_cache_for_text(model_type, shared_passe
 
 
 def with_rope(kind, **settings):
-    return build("llama", max_position_embeddings=16, rope_scaling={"rope_type": kind, "factor": 4.0, **settings})
+    return build("llama", max_position_embeddings=16, rope_parameters={"rope_type": kind, "factor": 4.0, **settings})
 
 
 def test_dynamic_rope_is_exact_up_to_its_limit_and_refused_beyond(shared_passes):
@@ -136,9 +133,7 @@ def test_a_model_with_state_in_its_modules_is_refused():
 @pytest.mark.parametrize("model_type", ["llama", "t5"])
 @pytest.mark.parametrize("options", [{"use_cache": False}, {"cache_implementation": "static"}], ids=str)
 def test_cache_options(model_type, options):
-    model = build(model_type)
-    for _ in range(2):  # some releases keep the static cache for the next call
-        assert_matches_oracle(model, PROMPTS, **options)
+    assert_matches_oracle(build(model_type), PROMPTS, **options)
 
 
 def test_chunked_prefill():
@@ -168,8 +163,8 @@ def test_encoder_outputs_passed_in():
 def test_a_cache_from_an_earlier_turn(window, repeats):
     model, prompts = build("mistral", sliding_window=window), random_prompts(9, 9)
     cache = hf.DynamicCache(config=model.config)
-    model(batch(prompts)["input_ids"][:, :5].repeat_interleave(repeats, 0), **{CACHE: cache})
-    assert_matches_oracle(model, prompts, **{CACHE: cache})
+    model(batch(prompts)["input_ids"][:, :5].repeat_interleave(repeats, 0), cache=cache)
+    assert_matches_oracle(model, prompts, cache=cache)
     assert cache.get_seq_length() == 9
 
 
@@ -182,9 +177,9 @@ def test_a_passed_cache_is_whole_after_an_interrupt(window):
     model, inputs = build("mistral", sliding_window=window), batch(random_prompts(9, 9, 9))
     caches = [hf.DynamicCache(config=model.config) for _ in range(2)]
     with torch.no_grad():
-        model(**inputs, **{CACHE: caches[0]})
+        model(**inputs, cache=caches[0])
     with pytest.raises(KeyboardInterrupt):
-        model.generate(**inputs, roll_out_scorer=Interrupting(), max_new_tokens=5, **{CACHE: caches[1]})
+        model.generate(**inputs, roll_out_scorer=Interrupting(), max_new_tokens=5, cache=caches[1])
     torch.testing.assert_close(*([(layer.keys, layer.values) for layer in cache.layers] for cache in caches))
 
 
@@ -192,7 +187,7 @@ def test_a_passed_cache_is_whole_after_an_interrupt(window):
 def test_the_returned_cache_serves_the_next_turn(model_type):
     model, settings = build(model_type), {**SEARCH, "num_return_sequences": 1}
     first = assert_matches_oracle(model, random_prompts(5), settings=settings)
-    assert_matches_oracle(model, [first.sequences[0].tolist() + [7, 8]], **{CACHE: first[CACHE]})
+    assert_matches_oracle(model, [first.sequences[0].tolist() + [7, 8]], cache=first.cache)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "bloom"])
@@ -234,7 +229,6 @@ def test_compiled_forward():
 
 
 def with_adapter(kind, **options):
-    peft = pytest.importorskip("peft")
     return peft.get_peft_model(build("llama"), getattr(peft, kind)(task_type="CAUSAL_LM", **options)).eval()
 
 

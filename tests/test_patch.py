@@ -55,7 +55,16 @@ def test_patched_leaves_things_as_it_found_them():
 def test_a_missing_seam_leaves_nothing_half_patched(monkeypatch):
     monkeypatch.delattr(GenerationMixin, "_beam_search")
     before = attributes()
-    with pytest.raises(RuntimeError, match=r"_beam_search.*4\.57"):
+    with pytest.raises(RuntimeError, match=r"_beam_search.*5\.27\.1"):
+        adaroll.patch()
+    assert attributes() == before
+
+
+@pytest.mark.parametrize("release", ["4.57.6", "5.9.0", "5.27.0"])
+def test_an_older_transformers_is_told_which_release_it_needs(monkeypatch, release):
+    monkeypatch.setattr(adaroll._patch.switch.transformers, "__version__", release)
+    before = attributes()
+    with pytest.raises(RuntimeError, match=rf"{release} is too old.*5\.27\.1"):
         adaroll.patch()
     assert attributes() == before
 
@@ -204,3 +213,31 @@ def test_importing_changes_nothing():
     state = "[dict(vars(c)) for c in (hf.GenerationConfig, hf.GenerationMixin)]"
     code = f"import transformers as hf; a = {state}; import adaroll; assert a == {state}"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+POOL = """
+import multiprocessing, sys, torch, transformers as hf, adaroll
+
+if sys.argv[1] == "top level":
+    adaroll.patch()
+
+def write(ada):
+    model = hf.GPT2LMHeadModel(hf.GPT2Config(n_embd=8, n_layer=1, n_head=1))
+    return model.generate(torch.tensor([[5]]), ada=ada, max_new_tokens=2).shape[1]
+
+if __name__ == "__main__":
+    adaroll.patch()
+    initializer = adaroll.patch if sys.argv[1] == "initializer" else None
+    with multiprocessing.get_context("forkserver").Pool(1, initializer) as pool:
+        print(pool.map(write, [0.01]))
+"""
+
+
+@pytest.mark.parametrize("place", ["top level", "initializer", "main block only"])
+def test_where_patch_has_to_be_called_to_reach_a_pools_workers(tmp_path, place):
+    (script := tmp_path / "script.py").write_text(POOL)
+    result = subprocess.run([sys.executable, script, place], capture_output=True, text=True)
+    if place == "main block only":
+        assert "not used by the model: ['ada']" in result.stderr
+    else:
+        assert result.stdout == "[3]\n"

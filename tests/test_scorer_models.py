@@ -258,18 +258,9 @@ def test_a_bfloat16_checkpoint_runs_in_float32_only_on_a_cpu(tmp_path, monkeypat
 
 
 def test_scorers_ignore_the_default_device():
-    def on_the_cpu(forward):
-        def run(**inputs):
-            with torch.device("cpu"):
-                return forward(**inputs)
-
-        return run
-
     rollouts = rollouts_of(TEXTS)
     classifier = ClassifierRolloutScorer(SENTIMENT, GPT2, np.int64(1))
     scorer = classifier + TextScorer(lambda _, texts: list(map(len, texts)), GPT2)
-    model = classifier.classifier.model
-    model.forward = on_the_cpu(model.forward)  # in some releases the model itself cannot run under "meta"
     with torch.device("meta"):
         scores = scorer.score(rollouts)
     assert torch.equal(scores, scorer.score(rollouts))

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -40,9 +41,12 @@ def test_two_processes_give_the_result_of_one(tmp_path):
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("error", FutureWarning)
     adaroll.patch()
     torch.distributed.init_process_group("gloo")
-    model = hf.AutoModelForCausalLM.from_pretrained(sys.argv[1], tp_plan="auto")
+    model = hf.AutoModelForCausalLM.from_pretrained(
+        sys.argv[1], distributed_config=hf.DistributedConfig(tp_plan="auto")
+    )
     assert model.tp_size == 2
     Path(sys.argv[1], f"{torch.distributed.get_rank()}.json").write_text(json.dumps(results(model)))
     torch.distributed.barrier()

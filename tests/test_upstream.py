@@ -8,7 +8,7 @@ import transformers
 
 import adaroll
 from patches import hub, series
-from patches.sources import BASE, read
+from patches.sources import read
 
 from .test_kept import KEPT
 from .test_trace import TRACED, Streamer
@@ -41,12 +41,11 @@ def test_what_is_sent_speaks_from_inside_and_for_one_release(tmp_path):
     first, second = ("\n".join(re.findall(r"^\+.*", read(path), re.M)) for path in sorted(series.HERE.glob("*.patch")))
     assert not re.search(r"numpy|\bnp\.", first)
     for code in first, second, read(tmp_path / "custom_generate/generate.py"):
-        assert not re.findall(r"(?i)upstream|release|_compat\b|add-on|cache_position|_chosen|rope_theta", code)
+        assert not re.findall(r"(?i)upstream|release|add-on|_chosen", code)
 
 
 @pytest.fixture(scope="module")
 def remote(tmp_path_factory):
-    pytest.importorskip("transformers", minversion=BASE)
     hub.build(folder := tmp_path_factory.mktemp("hub"))
     with pytest.MonkeyPatch.context() as monkeypatch:
         modules = tmp_path_factory.mktemp("modules")

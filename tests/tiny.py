@@ -6,7 +6,6 @@ from functools import cache
 
 import pytest
 import torch
-import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, GenerationConfig
 
 from . import oracles
@@ -60,8 +59,6 @@ def build(model_type, attention=None, **overrides):
 
 
 def unsharpened(model_type, attention=None, **overrides):
-    if model_type not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"this transformers has no {model_type}")
     sizes = sizes_for(AutoConfig.for_model(model_type))
     tokens = {"pad_token_id": PAD, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
     config = AutoConfig.for_model(model_type, **{**sizes, **tokens, **overrides})
@@ -142,7 +139,7 @@ def assert_matches_oracle(model, prompts, scorer=None, *, settings=SEARCH, input
         **inputs, roll_out_scorer=scorer, return_dict_in_generate=True, output_scores=True, **settings, **options
     )
     # Without `output_scores`, the search may take its real steps from the tree and not from whole logits.
-    keeps_state = {"logits_processor", "encoder_outputs", *transformers.generation.utils.ALL_CACHE_NAMES}
+    keeps_state = {"logits_processor", "encoder_outputs", "cache"}
     if not keeps_state & {*inputs, *options}:
         assert torch.equal(model.generate(**inputs, roll_out_scorer=scorer, **settings, **options), output.sequences)
     expected = []

@@ -1,9 +1,10 @@
 """Adaptive decoding and beam search with scored rollouts for transformers. Nothing changes until `patch()`."""
 
+import re
 import sys
 
 # `python -m adaroll` only starts another interpreter, and need not wait seconds for torch to load.
-if sys.argv[:1] != ["-m"] or sys.orig_argv[-len(sys.argv)] != "adaroll":
+if sys.argv[:1] != ["-m"] or not re.fullmatch("(-[^m]*m)?adaroll", sys.orig_argv[-len(sys.argv)]):
     # Under `python -m adaroll` this import applies the patch, so none of our modules may be half loaded by then.
     import transformers  # noqa: F401
 

@@ -27,8 +27,10 @@ def _located(program: str) -> str:
 
 def _interpreter_options() -> list[str]:
     """What stood before `-m adaroll`, such as the `-u` that torchrun adds."""
-    before = sys.orig_argv[1 : -len(sys.argv)]
-    return before[:-1] if before[-1:] == ["-m"] else []
+    *options, module = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    # `-m` may end a group of letters, and may be joined to the module: `-Om adaroll`, `-Omadaroll`.
+    group = module.partition("m")[0] if module.startswith("-") else options.pop().removesuffix("m")
+    return options if group == "-" else [*options, group]
 
 
 def main() -> None:

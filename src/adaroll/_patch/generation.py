@@ -8,8 +8,8 @@ from typing import Any
 import transformers
 from transformers.generation import configuration_utils
 
-from .._compat import takes
 from ..adaptive_cpu import AdaptiveLogitsWarper
+from ..calls import takes
 from ..search.generate import contrastive_search, rollout_search
 from ..search.sampling import LIBRARY_DEFAULTS, choice
 from ..search.settings import check_call, check_forkable, check_keywords, conflict, keywords_for_generate
@@ -19,7 +19,7 @@ from .switch import Method
 
 _CONTRASTIVE = configuration_utils.GenerationMode.CONTRASTIVE_SEARCH
 
-# What upstream appends after the temperature. Matched by name, since not every release has them all.
+# What upstream appends after the temperature.
 _AFTER_ADA = {f"{kind}LogitsWarper" for kind in ("TopH", "TopK", "TopP", "MinP", "Typical", "Epsilon", "Eta")}
 _AFTER_ADA |= {"WatermarkLogitsProcessor", "SynthIDTextWatermarkLogitsProcessor", "LogitNormalization"}
 

@@ -6,7 +6,7 @@ So ours go around that sorting, straight into the parameters of the step that ca
 import copy
 from typing import Any
 
-from .._compat import takes
+from ..calls import takes
 from ..search.settings import check_spelling
 from .config import FIELDS
 from .switch import Method

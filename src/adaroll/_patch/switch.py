@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import transformers
-
-from .._compat import SUPPORTED
+from packaging.version import Version
 
 Method = Callable[..., Any]
 
+_OLDEST_RELEASE = "5.27.1"
 _ABSENT = object()
 _NEVER_RETIRED: set[Method] = set()
 _current: "Changes | None" = None
@@ -26,19 +26,25 @@ def never_retired(wrapper: Method) -> Method:
     return wrapper
 
 
+def _unsupported(fault: str) -> RuntimeError:
+    return RuntimeError(
+        f"transformers {transformers.__version__} {fault}. adaroll is made for {_OLDEST_RELEASE}: "
+        f"pip install transformers=={_OLDEST_RELEASE}"
+    )
+
+
 class Changes:
     """All that one turning on of the patch has assigned. Its wrappers take effect together, and retire together."""
 
     def __init__(self) -> None:
+        if Version(transformers.__version__) < Version(_OLDEST_RELEASE):
+            raise _unsupported("is too old")
         self._assigned: list[tuple[type, str, Any, Any]] = []  # class, attribute, what it held, what it holds now
 
     def add(self, owner: type, wrappers: dict[str, Method], additions: dict[str, Any]) -> None:
         for name, wrapper in wrappers.items():
             if not callable(original := getattr(owner, name, None)):
-                raise RuntimeError(
-                    f"transformers {transformers.__version__} has no {owner.__name__}.{name}. "
-                    f"adaroll supports {SUPPORTED}; install one of those releases."
-                )
+                raise _unsupported(f"has no {owner.__name__}.{name}")
             self._assign(owner, name, self._wrapped(original, wrapper))
         for name, value in additions.items():
             if not hasattr(owner, name):

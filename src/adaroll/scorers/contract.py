@@ -1,7 +1,6 @@
 """The contract between the search and a scorer."""
 
 import math
-import os.path
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from itertools import chain
@@ -71,8 +70,10 @@ class Rollouts:
         prompts, continuations = [], []
         for index, row in zip(indices, rows):
             prompt, whole = prompt_texts[index], decode(prompt_ids[index] + row)
-            prompts.append(prompt if whole.startswith(prompt) else os.path.commonprefix([prompt, whole]))
-            continuations.append(whole[len(prompts[-1]) :])
+            while not whole.startswith(prompt):
+                prompt = prompt[:-1]
+            prompts.append(prompt)
+            continuations.append(whole[len(prompt) :])
         return prompts, continuations
 
     def prompt(self, index: int) -> list[int]:

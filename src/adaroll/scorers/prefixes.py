@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from transformers import Cache
 
-from .. import _compat
 from ..search.devices import upload
 from ..search.runners.choose import MODEL_TYPES, takes_tree_mask
 from ..search.runners.masks import TreeMask
@@ -119,7 +118,7 @@ class PrefixCache:
             attention_mask=self.mask(sees[None], distances[None]),
             use_cache=True,
             return_dict=True,
-            **{_compat.cache_keyword(): self.cache},
+            cache=self.cache,
         ).last_hidden_state
         return states[0, upload(lengths.cumsum()[is_last] - 1, states.device)]
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from .._compat import takes
+from ..calls import takes
 from .contract import Rollouts, RolloutScorer, as_scores, check_flags, check_settings
 from .generator import GeneratorInfo
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._compat import takes
+from ..calls import takes
 from ..search.runners.positions import fixed_rotary_length
 from .checkpoint import load_model, load_tokenizer, window_of
 from .contract import Rollouts, check_integer

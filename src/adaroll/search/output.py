@@ -12,7 +12,6 @@ from transformers.generation.utils import (
     GenerateEncoderDecoderOutput,
 )
 
-from .. import _compat
 from .devices import upload
 from .runners.rows import Rows, fork_cache
 from .trace import Trace, Tracer
@@ -118,7 +117,7 @@ class Recorder:
                 self.fields["sequences_scores"] = upload(results.normalised_log_probs.astype(np.float32), device)
             if (cache := self.prompts.cache) is not None:
                 prompts = upload(self.tree.prompt[results.nodes], device)
-                self.fields[_compat.cache_keyword()] = fork_cache(cache, prompts)
+                self.fields["cache"] = fork_cache(cache, prompts)
         kind = RolloutEncoderDecoderOutput if self.is_encoder_decoder else RolloutDecoderOnlyOutput
         return self._output(kind, self.sequences(results.nodes, 0, self.fill))
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers.generation import logits_process, stopping_criteria
 
-from .. import _compat
+from .. import calls
 from .devices import upload
 from .tree import Tree
 
@@ -58,7 +58,6 @@ class Processors:
         samples_rollouts: bool = False,
     ):
         self.all = logits_process.LogitsProcessorList(processors)
-        self.all[:] = [_compat.for_repeated_rows(each, rows_per_prompt) for each in processors]  # add-on only
         self.prompt_ids = prompt_ids
         self.rows_per_prompt = rows_per_prompt
         self.on_logits = num_beams == 1  # beam search gives them log-probabilities instead
@@ -92,13 +91,13 @@ class Processors:
         if kind is logits_process.PrefixConstrainedLogitsProcessor:
             return _AllowedTokens(processor._prefix_allowed_tokens_fn, prompts.tolist())
         if kind is logits_process.EncoderRepetitionPenaltyLogitsProcessor:
-            return _compat.copy_with(processor, encoder_input_ids=processor.encoder_input_ids[on_device])
+            return calls.copy_with(processor, encoder_input_ids=processor.encoder_input_ids[on_device])
         if kind is logits_process.EncoderNoRepeatNGramLogitsProcessor:
             ngrams = [processor.generated_ngrams[prompt] for prompt in prompts]
-            return _compat.copy_with(processor, generated_ngrams=ngrams, batch_size=len(prompts))
+            return calls.copy_with(processor, generated_ngrams=ngrams, batch_size=len(prompts))
         if kind is logits_process.RepetitionPenaltyLogitsProcessor and torch.is_tensor(processor.prompt_ignore_length):
             padding = processor.prompt_ignore_length[:: self.rows_per_prompt]
-            return _compat.copy_with(processor, prompt_ignore_length=padding[on_device])
+            return calls.copy_with(processor, prompt_ignore_length=padding[on_device])
         return processor
 
 

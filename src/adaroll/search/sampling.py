@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .. import _compat
+from transformers import GenerationConfig
 
 LIBRARY_DEFAULTS = {"do_sample": False, "top_k": 50}
 
@@ -16,9 +16,15 @@ def choice(config: Any, name: str, keywords: dict[str, Any] | None = None) -> An
         # Pipelines, Whisper and draft models pass on a config that `generate` has prepared before. The patch has noted
         # in its `_chosen` which of these values were chosen.
         return value if chosen[name] else None
-    return None if value == LIBRARY_DEFAULTS[name] and _compat.is_filled(config) else value
+    return None if value == LIBRARY_DEFAULTS[name] and _is_filled(config) else value
 
 
 def search_samples(passed_config: Any, keywords: dict[str, Any]) -> bool:
     """Whether a call with a scorer samples: only if the call itself says so. A checkpoint's default does not count."""
     return bool(choice(passed_config, "do_sample", keywords))
+
+
+def _is_filled(config: Any) -> bool:
+    """Whether a pipeline or a trainer has filled in the library's defaults, so that those are nobody's choice."""
+    defaults = GenerationConfig._get_default_generation_params()
+    return all(getattr(config, name, value) is not None for name, value in defaults.items() if value is not None)

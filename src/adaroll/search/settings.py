@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from transformers import GenerationMixin
 
-from .. import _compat
 from ..scorers.contract import RolloutScorer, check_flags, check_integer, check_settings
 from ..scorers.generator import GeneratorInfo
 from .runners.positions import fixed_rotary_length
@@ -19,7 +18,6 @@ DEFAULTS = {"branching_factor": 20, "rollout_length": 5, "keep_rollouts": False,
 MAX_BRANCHES = 65_536
 _SPELLINGS = {name.replace("_", ""): name for name in ("roll_out_scorer", *DEFAULTS)}
 _TEXT_INPUTS = {*ROW_INPUTS, "labels"}  # the tensors that a call may pass
-_TEXT_INPUTS |= _compat.OLD_INPUTS  # add-on only
 
 # Options that ask for another decoding method, each with the value at which it does not.
 _OTHER_METHODS = {
@@ -209,5 +207,5 @@ def check_contrastive(model: Any, config: Any, options: dict[str, Any]) -> None:
     if config.penalty_alpha > 1:
         raise ValueError(f"`penalty_alpha` has to be a float in the [0, 1] interval, but is {config.penalty_alpha!r}.")
     check_forkable(model, options, option="penalty_alpha")
-    if (passed := options.get(_compat.cache_keyword())) is not None and passed.get_seq_length():
+    if (passed := options.get("cache")) is not None and passed.get_seq_length():
         raise conflict("a filled cache, which holds no hidden states", "Pass the whole text.", option="penalty_alpha")

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers import cache_utils
 
-from ... import _compat
 from ..devices import free_bytes, pace_of
 from ..tree import Tree
 from .forked import ForkedRunner
@@ -24,7 +23,6 @@ MODEL_TYPES = frozenset(
 WRAPPER_TYPES = frozenset({"gemma3", "gemma4", "mistral3"})
 
 _PLAIN_INPUTS = set("attention_mask inputs_embeds logits_to_keep output_hidden_states position_ids use_cache".split())
-_PLAIN_INPUTS |= _compat.OLD_INPUTS  # add-on only
 _MAX_SHARED_TEXTS = 64  # for one prompt. Each row attends to the slots of all, which for more costs more than it saves
 _CPU_LOGITS_BYTES = 64 << 20  # for one pass. Processors make several copies
 
@@ -49,7 +47,7 @@ def takes_tree_mask(model: Any) -> bool:
         and model.config.model_type in MODEL_TYPES | WRAPPER_TYPES
         and config.model_type in MODEL_TYPES
         and not getattr(config, "alibi", False)
-        and _compat.obeys_custom_mask(model)
+        and model.config._attn_implementation in ("eager", "sdpa")
     )
 
 
@@ -59,7 +57,7 @@ def can_share(prompts: Rows, max_new_tokens: int) -> bool:
     config = model.config.get_text_config()
     return (
         takes_tree_mask(model)
-        and type(cache) is DynamicCache
+        and type(cache) is cache_utils.DynamicCache
         and not cache.offloading
         and all(map(_is_plain_layer, cache.layers))
         and all(value is cache or _is_plain(name, value, model) for name, value in prompts.kwargs.items())
@@ -69,7 +67,7 @@ def can_share(prompts: Rows, max_new_tokens: int) -> bool:
 
 def _is_plain_layer(layer: Any) -> bool:
     """Whether a layer of the cache holds keys and values and nothing else, or stands for one that shares another's."""
-    return type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) or type(layer).__name__ == "DummyLayer"
+    return type(layer) in (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer, cache_utils.DummyLayer)
 
 
 def _is_plain(name: str, value: Any, model: Any) -> bool:

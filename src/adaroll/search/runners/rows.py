@@ -9,7 +9,7 @@ import torch
 from transformers import Cache
 from transformers.modeling_outputs import CausalLMOutput
 
-from ... import _compat
+from ... import calls
 
 # The inputs of a text model that have one row for each sequence.
 ROW_INPUTS = (
@@ -47,7 +47,7 @@ class Rows:
         )
         if not repeated:
             rows = rows._select_inputs(first)
-        rows._absorb(_compat.prefill(model, rows.ids, config, rows.kwargs))
+        rows._absorb(model._prefill(rows.ids, config, rows.kwargs))
         if not repeated:
             return rows
         prompts = rows.select(first)
@@ -92,7 +92,7 @@ class Rows:
     def step(self, tokens: torch.Tensor) -> None:
         """Append one token to each row."""
         self.ids = torch.cat([self.ids, tokens[:, None]], dim=1)
-        self._absorb(_compat.decode(self.model, self.ids, self.kwargs))
+        self._absorb(calls.decode(self.model, self.ids, self.kwargs))
 
     def _absorb(self, outputs: Any) -> None:
         self.outputs = outputs
@@ -143,7 +143,7 @@ class _RereadRows(Rows):
         for count in padding.unique().tolist():
             index = (padding == count).nonzero()[:, 0]
             kwargs = {"use_cache": False} | ({"logits_to_keep": 1} if self.model._supports_logits_to_keep() else {})
-            outputs = _compat.prefill(self.model, self.ids[index, count:], self.config, kwargs)
+            outputs = self.model._prefill(self.ids[index, count:], self.config, kwargs)
             logits.update(zip(index.tolist(), outputs.logits[:, -1:]))
         self.outputs = CausalLMOutput(logits=torch.stack([logits[row] for row in range(len(self.ids))]))
         return self
@@ -151,7 +151,8 @@ class _RereadRows(Rows):
 
 def _holds_all_state(model: Any, cache: Any) -> bool:
     """Whether forking `cache` forks the model's whole state."""
-    if cache is None or not _compat.reads_cache(model) or hasattr(model, "_reorder_cache"):
+    # `generate` makes a cache for some models that take none.
+    if cache is None or not calls.takes(model.forward, "cache") or hasattr(model, "_reorder_cache"):
         return False
     return not getattr(model, "_is_stateful", False) or any(
         hasattr(layer, "conv_states") for layer in getattr(cache, "layers", ())

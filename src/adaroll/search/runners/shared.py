@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from ... import _compat
 from ..devices import upload
 from ..tree import NONE, Tree
 from .masks import TreeMask
@@ -134,7 +133,7 @@ class SharedRunner:
             output_hidden_states=self.wants_hidden_states,
             use_cache=True,
             return_dict=True,
-            **{_compat.cache_keyword(): self.storage.cache},
+            cache=self.storage.cache,
         )
 
         def by_row(grid: torch.Tensor) -> torch.Tensor:
