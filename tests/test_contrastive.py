@@ -54,5 +54,5 @@ def test_trusted_remote_code_is_left_to_upstream(monkeypatch):
 def test_refusals():
     model = build("gpt2")
     assert_refused(model, "penalty_alpha", penalty_alpha=1.5, top_k=4)
-    model(batch([[5]])["input_ids"], **{CACHE: (cache := DynamicCache())})
+    model(batch([[5]])["input_ids"], cache=(cache := DynamicCache()))
     assert_refused(model, "filled cache", penalty_alpha=0.6, top_k=4, cache=cache)
