@@ -9,7 +9,7 @@ import re
 import subprocess
 import sys
 import time
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import torch
@@ -180,10 +180,17 @@ def _environment():
     return {
         "hardware": torch.cuda.get_device_name() if DEVICE == "cuda" else f"{cpu}, {os.cpu_count()} cores",
         "threads": torch.get_num_threads(),
-        "versions": {name: version(name) for name in ("adaroll", "transformers", "torch", "accelerate")},
+        "versions": {name: _version(name) for name in ("adaroll", "transformers", "torch", "accelerate")},
         "python": platform.python_version(),
         "commit": commit,
     }
+
+
+def _version(name):
+    try:
+        return version(name)
+    except PackageNotFoundError:
+        return "from source"
 
 
 class Results:
