@@ -122,10 +122,6 @@ def add_rollouts(tree):
     This code is model-written.
     """
     modules = search_modules()
-    modules["generator"] = replaced(
-        modules["generator"], "import transformers\n", "from transformers import AutoTokenizer\n"
-    )
-    modules["generator"] = replaced(modules["generator"], "transformers.AutoTokenizer", "AutoTokenizer")
     modules["settings"] = replaced(modules["settings"], ", or wrap a function in TextScorer", "")
     modules["__init__"] = (
         '"""Beam search steered by scored rollouts."""\n' + "\nfrom .contract import Rollouts, RolloutScorer\n"

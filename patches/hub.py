@@ -3,10 +3,17 @@
 import argparse
 import ast
 import re
+import symtable
 import textwrap
+from collections import Counter
 from pathlib import Path
 
 from .sources import BASE, ROOT, SCORERS, TEMPLATES, modules_of, read, search_modules, tidy
+
+
+def top_level_names(source):
+    symbols = symtable.symtable(source, "module", "exec").get_symbols()
+    return {symbol.get_name() for symbol in symbols if symbol.is_assigned() and not symbol.get_name().startswith("__")}
 
 
 def build(folder):
@@ -20,6 +27,10 @@ def build(folder):
         bodies.append(
             textwrap.indent(ast.get_docstring(ast.parse(source)), "# ") + "\n" + re.sub(r"\bcalls\.(?=\w)", "", body)
         )
+
+    names = Counter(name for source in sources for name in top_level_names(source))
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise SystemExit(f"In one file, these names of different modules would clash: {twice}")
 
     code = folder / "custom_generate"
     code.mkdir(parents=True, exist_ok=True)

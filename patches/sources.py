@@ -13,12 +13,15 @@ RUFF = "0.14.10"  # the one that this release pins
 # The modules of the search and of the built-in scorers, each after those that it imports.
 SEARCH = """
     calls scorers/generator scorers/contract search/tree search/devices search/sampling search/rules
-    search/runners/rows search/runners/positions search/runners/protocol search/runners/masks search/runners/slots
-    search/runners/shared search/runners/forked search/runners/choose search/settings search/recent search/extend
-    search/draw search/judge search/trace search/output search/strategies/ranking search/strategies/greedy_rollouts
-    search/strategies/kept_rollouts search/generate
+    search/runners/caches search/runners/positions search/runners/rows search/runners/protocol search/runners/masks
+    search/runners/slots search/runners/shared search/runners/forked search/runners/choose search/settings
+    search/recent search/extend search/draw search/trace search/judge search/output search/strategies/ranking
+    search/strategies/greedy_rollouts search/strategies/kept_rollouts search/generate
 """.split()
-SCORERS = [f"scorers/{name}" for name in "text keywords chat encoding checkpoint prefixes text_model models".split()]
+SCORERS = [
+    f"scorers/{name}"
+    for name in "text keywords chat chat_format encoding checkpoint prefixes text_model reading models".split()
+]
 
 
 def read(path):

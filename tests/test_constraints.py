@@ -11,8 +11,10 @@ from .subject import devices
 from .tiny import (
     DEVICE,
     DISTILGPT2,
+    GPT2,
     SEARCH,
     VOCAB,
+    Constant,
     HashScorer,
     assert_matches_oracle,
     assert_refused,
@@ -205,3 +207,63 @@ def test_rollouts_stop_at_the_position_limit_where_the_length_limit_is_beyond_it
 
 def test_stop_strings_need_a_tokenizer():
     assert_refused(shared_model("gpt2"), "tokenizer", roll_out_scorer=HashScorer(), stop_strings=["."])
+
+
+STRATEGIES = {
+    "greedy": {"do_sample": True},
+    "greedy, 2 beams": {"do_sample": True, "num_beams": 2},
+    "kept": {"keep_rollouts": True, "num_beams": 2},
+}
+strategies = pytest.mark.parametrize("strategy", STRATEGIES.values(), ids=STRATEGIES)
+
+
+@strategies
+def test_a_grammar_overrules_a_processor_that_leaves_none_of_its_tokens(strategy):
+    model, sentence = shared_model("gpt2"), [10, 11, 10, 11, 12]
+    options = {**batch([[5]]), "no_repeat_ngram_size": 2, "max_new_tokens": 5}
+    options["prefix_allowed_tokens_fn"] = lambda _, ids: [sentence[len(ids) - 1]]
+    assert model.generate(**options, roll_out_scorer=HashScorer(), **strategy).tolist() == [[5, *sentence]]
+    assert model.generate(**options).tolist() == [[5, *sentence]]
+
+
+WARPERS = {
+    "renormalize_logits": True,
+    "top_p": 0.5,
+    "top_h": 0.5,
+    "min_p": 0.1,
+    "typical_p": 0.5,
+    "epsilon_cutoff": 0.01,
+    "eta_cutoff": 0.01,
+    "ada": 0.01,
+    "watermarking_config": hf.WatermarkingConfig(),
+    "remove_invalid_values": True,
+}
+
+
+@strategies
+@pytest.mark.parametrize("option", WARPERS)
+@pytest.mark.parametrize(
+    "dead_end",
+    [
+        {"prefix_allowed_tokens_fn": lambda _, ids: [20] if len(ids) < 3 else []},
+        {"suppress_tokens": [token for token in range(VOCAB) if token != 20], "no_repeat_ngram_size": 2},
+        {"logits_processor": [hf.TopKLogitsWarper(VOCAB), Only(20, 21)]},
+    ],
+    ids=["function", "built in", "after a warper"],
+)
+def test_a_row_with_no_allowed_token_finishes_under_any_warper(dead_end, option, strategy):
+    options = {**batch([[5], [6]]), **dead_end, **strategy, option: WARPERS[option], "temperature": 0.7}
+    output = shared_model("gpt2").generate(**options, roll_out_scorer=HashScorer(), max_new_tokens=6)
+    assert output.shape[1] == (2 if "logits_processor" in dead_end else 3) and output[:, 1:].min() >= 20
+
+
+@strategies
+@pytest.mark.parametrize("temperature", [1e-6, 1e-12])
+def test_a_tiny_temperature_is_no_constraint(temperature, strategy):
+    model, options = real(GPT2)[0], {**batch([[464, 3797]]), "max_new_tokens": 4}
+    ours = model.generate(
+        **options, **strategy, roll_out_scorer=Constant(), temperature=temperature, branching_factor=3
+    )
+    assert torch.equal(
+        ours, model.generate(**options, num_beams=2 if strategy == STRATEGIES["greedy, 2 beams"] else 1)
+    )

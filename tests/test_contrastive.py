@@ -56,3 +56,17 @@ def test_refusals():
     assert_refused(model, "penalty_alpha", penalty_alpha=1.5, top_k=4)
     model(batch([[5]])["input_ids"], cache=(cache := DynamicCache()))
     assert_refused(model, "filled cache", penalty_alpha=0.6, top_k=4, cache=cache)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "t5"])
+def test_a_static_cache_gives_the_same_text(model_type):
+    model, options = build(model_type), {"penalty_alpha": 0.6, "top_k": 4, "max_new_tokens": 6}
+    options.update(batch(random_prompts(5, 3), left=model_type != "t5"))
+    assert torch.equal(model.generate(**options, cache_implementation="static"), model.generate(**options))
+
+
+def test_a_mixture_of_experts_whose_config_asks_for_router_logits():
+    options = {**batch(random_prompts(5, 3)), "penalty_alpha": 0.6, "top_k": 4, "max_new_tokens": 6}
+    assert torch.equal(
+        build("mixtral", output_router_logits=True).generate(**options), build("mixtral").generate(**options)
+    )

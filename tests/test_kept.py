@@ -278,3 +278,37 @@ def test_a_config_holds_the_option_for_calls_with_a_scorer(tmp_path):
     assert_refused(model, "num_return_sequences", num_return_sequences=3)
     with pytest.raises(ValueError, match="would not load"):
         hf.GenerationConfig(**KEPT, num_return_sequences=3).save_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("form", [bool, torch.as_tensor, "for each row"])
+def test_a_criterion_that_reads_only_the_first_row_ends_each_row_by_its_own_text(form):
+    def stop(input_ids, scores):
+        verdict = input_ids[0, -1] == 21
+        return verdict.expand(len(input_ids)) if form == "for each row" else form(verdict)
+
+    options = {**KEPT, "logits_processor": [Only()], "stopping_criteria": [stop], "temperature": 50.0}
+    output = shared_model("gpt2").generate(
+        **batch([[5]]), **options, roll_out_scorer=Constant(), num_return_sequences=8, max_new_tokens=30
+    )
+    texts = [[token for token in row[1:] if token] for row in output.tolist()]
+    assert all(text == [20] * (len(text) - 1) + [21] for text in texts) and len(set(map(len, texts))) > 1
+
+
+class Rounding(RolloutScorer):
+    def __init__(self, max_score, convert, weight=1.0):
+        self.max_score, self.convert, self.weight = max_score, convert, weight
+
+    def score(self, rollouts):
+        return self.convert(torch.full(rollouts.lengths.shape, self.max_score))
+
+
+@pytest.mark.parametrize(
+    "convert", [torch.Tensor.float, torch.Tensor.bfloat16, torch.Tensor.double, torch.Tensor.tolist]
+)
+@pytest.mark.parametrize("bound", [0.7, 0.3])  # which float32 rounds down, and up
+def test_a_score_that_is_the_rounded_bound_counts_as_content_alone_and_in_a_sum(bound, convert):
+    part = Rounding(bound, convert, weight=0.1)
+    for scorer in part, part + Constant(0, 0), part + Rounding(0.9, convert, 3.0) + part:
+        options = {**KEPT, "return_dict_in_generate": True, "output_trace": True, "max_new_tokens": 4}
+        trace = shared_model("gpt2").generate(**batch([[5]]), **options, roll_out_scorer=scorer).trace
+        assert {candidate["score"] for candidate in trace.candidates} == {None, scorer.max_score}

@@ -136,6 +136,13 @@ def test_cache_options(model_type, options):
     assert_matches_oracle(build(model_type), PROMPTS, **options)
 
 
+@pytest.mark.parametrize("options", [{}, {"cache_implementation": "static"}, {"use_cache": False}], ids=str)
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe"])
+def test_a_mixture_of_experts_whose_config_asks_for_router_logits(model_type, options):
+    assert_matches_oracle(build(model_type, output_router_logits=True), PROMPTS, **options)
+    assert_matches_oracle(build(model_type), PROMPTS, output_router_logits=True, **options)
+
+
 def test_chunked_prefill():
     assert_matches_oracle(build("llama"), random_prompts(9, 9), prefill_chunk_size=4)
 
@@ -165,22 +172,7 @@ def test_a_cache_from_an_earlier_turn(window, repeats):
     cache = hf.DynamicCache(config=model.config)
     model(batch(prompts)["input_ids"][:, :5].repeat_interleave(repeats, 0), cache=cache)
     assert_matches_oracle(model, prompts, cache=cache)
-    assert cache.get_seq_length() == 9
-
-
-@pytest.mark.parametrize("window", [None, 4])
-def test_a_passed_cache_is_whole_after_an_interrupt(window):
-    class Interrupting(HashScorer):
-        def score(self, rollouts):
-            raise KeyboardInterrupt
-
-    model, inputs = build("mistral", sliding_window=window), batch(random_prompts(9, 9, 9))
-    caches = [hf.DynamicCache(config=model.config) for _ in range(2)]
-    with torch.no_grad():
-        model(**inputs, cache=caches[0])
-    with pytest.raises(KeyboardInterrupt):
-        model.generate(**inputs, roll_out_scorer=Interrupting(), max_new_tokens=5, cache=caches[1])
-    torch.testing.assert_close(*([(layer.keys, layer.values) for layer in cache.layers] for cache in caches))
+    assert cache.get_seq_length() == 9 + SEARCH["max_new_tokens"] - 1
 
 
 @pytest.mark.parametrize("model_type", ["llama", "bloom"])

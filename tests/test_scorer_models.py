@@ -116,24 +116,14 @@ def text_read(scorer, rollouts):
     return scorer.reward.tokenizer.decode(inputs_of(scorer, rollouts)[0]["input_ids"][0])
 
 
-# Marks turns in plain text, and takes no system message.
-OTHER_TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no') }}"
-    "{% elif m.role == 'user' %}[INST] {{ m.content }} [/INST]"
-    "{% else %}{{ m.content + eos_token }}{% endif %}{% endfor %}"
-)
-
-
-@pytest.mark.parametrize(
-    "template, chat", [(None, CHAT), (None, CHAT[1:]), (None, CHAT[3:]), (OTHER_TEMPLATE, CHAT[1:])]
-)
-def test_the_turns_of_a_chat_prompt_are_recovered(template, chat):
-    tokenizer = hf.AutoTokenizer.from_pretrained(GPT2, chat_template=template) if template else tokenizer_of(SMOL)
+@pytest.mark.parametrize("chat", [CHAT, CHAT[1:], CHAT[3:]])
+def test_the_turns_are_recovered_under_a_template_with_a_default_system_message(chat):
+    tokenizer = tokenizer_of(SMOL)
     read = text_read(chat_scorer(tokenizer), answering(templated(chat, tokenizer), ["Paris"], tokenizer))
-    assert read == tokenizer_of(SMOL).apply_chat_template([*chat, assistant("Paris")], tokenize=False)
+    assert read == tokenizer.apply_chat_template([*chat, assistant("Paris")], tokenize=False)
 
 
-@pytest.mark.parametrize("spoil", [lambda text: text + "Well,", lambda text: text.replace("system", "tool")])
+@pytest.mark.parametrize("spoil", [lambda text: text[:-22], lambda text: text.replace("system", "tool")])
 def test_a_chat_prompt_that_cannot_be_recovered_needs_messages(spoil):
     tokenizer = tokenizer_of(SMOL)
     with pytest.raises(ValueError, match="Pass `messages=`"):

@@ -6,7 +6,6 @@ from functools import cache
 from types import SimpleNamespace
 
 import pytest
-import tokenizers
 import torch
 import transformers as hf
 
@@ -19,6 +18,7 @@ from adaroll import (
     TextScorer,
 )
 
+from .templates import legacy_tokenizer
 from .tiny import (
     DEVICE,
     DISTILGPT2,
@@ -61,21 +61,9 @@ def rollouts_of(rows, prompts=([464],), prompt_index=None, generator=None, finis
     )
 
 
-def byte_fallback_tokenizer():
-    """Decodes as Llama 2's does: it strips the first space and spells unknown characters in bytes."""
-    pieces = ["▁", "▁the", "▁cat", "s", *(f"<0x{byte:02X}>" for byte in range(256))]
-    backend = tokenizers.Tokenizer(tokenizers.models.Unigram([("<unk>", 0.0), *((p, -1.0) for p in pieces)], 0, True))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
-    steps = tokenizers.decoders
-    backend.decoder = steps.Sequence(
-        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(" ", 1, 0)]
-    )
-    return hf.PreTrainedTokenizerFast(tokenizer_object=backend)
-
-
 @pytest.mark.parametrize("name", [GPT2, FLAN, "byte fallback"])
 def test_prompt_plus_continuation_is_the_decoded_whole_at_every_split(name):
-    tokenizer = byte_fallback_tokenizer() if name == "byte fallback" else tokenizer_of(name)
+    tokenizer = legacy_tokenizer() if name == "byte fallback" else tokenizer_of(name)
     ids = tokenizer("the cats , the cat 😀😀猫猫 ужасно don 't the cat " * 2).input_ids
     for split in range(1, len(ids)):
         for end in split + 1, len(ids):

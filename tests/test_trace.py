@@ -159,3 +159,28 @@ def test_a_pipeline_refuses_the_trace():
     pipe = hf.pipeline("text-generation", build("gpt2", vocab_size=50257), tokenizer=real(DISTILGPT2)[1])
     with pytest.raises(ValueError, match="would drop the trace"):
         pipe("Hi", roll_out_scorer=Constant(), **TRACED)
+
+
+@strategies
+def test_a_scorers_own_calls_of_the_generator_are_not_counted(keep_rollouts):
+    model = shared_model("gpt2")
+
+    class Asking(Constant):
+        def score(self, rollouts):
+            model(rollouts.continuation_ids)
+            return super().score(rollouts)
+
+    options = {**batch([[5]]), **TRACED, "keep_rollouts": keep_rollouts}
+    assert (
+        seeded(model, **options, roll_out_scorer=Asking()).trace
+        == seeded(model, **options, roll_out_scorer=Constant()).trace
+    )
+
+
+def test_the_passes_of_guidance_are_counted():
+    model, passes = shared_model("gpt2"), []
+    with model.register_forward_pre_hook(lambda *_: passes.append(1)):
+        output = model.generate(
+            **batch([[5, 6]]), **TRACED | {"num_beams": 1}, roll_out_scorer=Constant(), guidance_scale=2.0
+        )
+    assert output.trace.passes == len(passes) > 2 * SIZES["max_new_tokens"]

@@ -10,6 +10,7 @@ from transformers.generation import configuration_utils
 
 from ..adaptive_cpu import AdaptiveLogitsWarper
 from ..calls import takes
+from ..scorers.generator import Batch
 from ..search.generate import contrastive_search, rollout_search
 from ..search.sampling import LIBRARY_DEFAULTS, choice
 from ..search.settings import check_call, check_forkable, check_keywords, conflict, keywords_for_generate
@@ -27,9 +28,10 @@ _AFTER_ADA |= {"WatermarkLogitsProcessor", "SynthIDTextWatermarkLogitsProcessor"
 class _Call(UserDict[str, Any]):
     """One call of `generate`. It stands in for the keywords that `generate` holds for its decoding method."""
 
-    def __init__(self, mode_kwargs: dict[str, Any], scorer: Any):
+    def __init__(self, mode_kwargs: dict[str, Any], scorer: Any, batch: Batch | None):
         super().__init__(mode_kwargs)
         self.scorer = scorer
+        self.batch = batch
         self.inputs: Any = None
         self.hidden_beams = 0  # `num_beams`, while `generate` is told that there is one
         self.needs_patch = scorer is not None
@@ -51,13 +53,14 @@ _starting = threading.local()  # hands the `call` from the first wrapper that `g
 def _extract_generation_mode_kwargs(
     original: Method, self: Any, custom_generate: Any, kwargs: dict[str, Any], *args: Any, **rest: Any
 ) -> Any:
+    batch = kwargs.pop("pipeline_batch", None)
     if isinstance(kwargs.get("roll_out_scorer"), getattr(transformers, "RolloutScorer", ())):
         return original(self, custom_generate, kwargs, *args, **rest)  # this transformers has the search itself
     # A callable's own parameters are its own, even if they have our names.
     ours = {name: kwargs[name] for name in kwargs if not (callable(custom_generate) and takes(custom_generate, name))}
     check_keywords(ours, custom_generate)
     scorer = kwargs.pop("roll_out_scorer") if "roll_out_scorer" in ours else None
-    _starting.call = call = _Call(original(self, custom_generate, kwargs, *args, **rest), scorer)
+    _starting.call = call = _Call(original(self, custom_generate, kwargs, *args, **rest), scorer, batch)
     return call
 
 
@@ -130,7 +133,22 @@ def _decode(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
     call = getattr(kwargs.get("generation_config"), "_rollout_call", None)
     if call is None:
         return original(self, *args, **kwargs)
-    return rollout_search(self, *args, **kwargs | {"roll_out_scorer": call.scorer, "inputs_tensor": call.inputs})
+    kwargs.update(roll_out_scorer=call.scorer, inputs_tensor=call.inputs, pipeline_batch=call.batch)
+    return rollout_search(self, *args, **kwargs)
+
+
+def _prepare_cache_for_generation(
+    original: Method,
+    self: Any,
+    generation_config: Any,
+    model_kwargs: Any,
+    generation_mode: Any,
+    batch_size: int,
+    max_cache_length: int,
+) -> Any:
+    if generation_mode == _CONTRASTIVE:  # unlike the other methods, it runs the last token too
+        max_cache_length += 1
+    return original(self, generation_config, model_kwargs, generation_mode, batch_size, max_cache_length)
 
 
 def _get_deprecated_gen_repo(
@@ -156,6 +174,7 @@ WRAPPERS: dict[str, Method] = {
     "_extract_generation_mode_kwargs": _extract_generation_mode_kwargs,
     "_prepare_generation_config": _prepare_generation_config,
     "_validate_generation_mode": _validate_generation_mode,
+    "_prepare_cache_for_generation": _prepare_cache_for_generation,
     "_get_logits_processor": _get_logits_processor,
     "_get_deprecated_gen_repo": _get_deprecated_gen_repo,
     "_sample": _decode,

@@ -4,9 +4,12 @@ So ours go around that sorting, straight into the parameters of the step that ca
 """
 
 import copy
+from collections.abc import Sized
 from typing import Any
 
 from ..calls import takes
+from ..scorers.chat import CONTEXT, Chat
+from ..scorers.generator import Batch
 from ..search.settings import check_spelling
 from .config import FIELDS
 from .switch import Method
@@ -34,7 +37,61 @@ def _call(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
     return original(self, *args, **kwargs)
 
 
+class _Input:
+    """The whole input of one call of a pipeline, which reaches `generate` batch by batch."""
+
+    def __init__(self, total: int | None, preprocess_params: dict[str, Any]):
+        self.total, self.preprocess_params = total, preprocess_params
+        self.offset = 0
+
+    def next_batch(self, model_inputs: Any) -> Batch:
+        prompts = model_inputs.get("prompt_text", model_inputs.get("text"))
+        chats = [self._chat(prompt) for prompt in (prompts if isinstance(prompts, list) else [prompts])]
+        size = len(model_inputs.get("input_ids", chats))
+        offset = self.offset % self.total if self.total else self.offset  # the results of a dataset can be read twice
+        self.offset += size
+        return Batch(offset, self.total, chats if len(chats) == size else ())
+
+    def _chat(self, prompt: Any) -> Chat | None:
+        continues = self.preprocess_params.get("continue_final_message")
+        if not hasattr(prompt, "messages") or isinstance(continues, str):  # which continues a thought, not an answer
+            return None
+        context = {name: self.preprocess_params[name] for name in CONTEXT if name in self.preprocess_params}
+        return Chat.of(prompt.messages, continues is not False, context)
+
+
+def _scorer_in(params: dict[str, Any]) -> Any:
+    return (params.get("generate_kwargs") or {}).get("roll_out_scorer", params.get("roll_out_scorer"))
+
+
+def _run_single(
+    original: Method, self: Any, inputs: Any, preprocess_params: Any, forward_params: Any, postprocess_params: Any
+) -> Any:
+    if _scorer_in(forward_params) is not None:
+        forward_params = forward_params | {
+            "_input": _Input(len(inputs) if isinstance(inputs, tuple) else 1, preprocess_params)
+        }
+    return original(self, inputs, preprocess_params, forward_params, postprocess_params)
+
+
+def _get_iterator(
+    original: Method,
+    self: Any,
+    inputs: Any,
+    num_workers: int,
+    batch_size: int,
+    preprocess_params: Any,
+    forward_params: Any,
+    postprocess_params: Any,
+) -> Any:
+    if _scorer_in(forward_params) is not None:
+        total = len(inputs) if isinstance(inputs, Sized) else None
+        forward_params = forward_params | {"_input": _Input(total, preprocess_params)}
+    return original(self, inputs, num_workers, batch_size, preprocess_params, forward_params, postprocess_params)
+
+
 def _forward(original: Method, self: Any, model_inputs: Any, **params: Any) -> Any:
+    whole_input = params.pop("_input", None)
     options = _pop_options(self, params)
     is_nested = "generate_kwargs" in params or takes(self._forward, "generate_kwargs")
     generate_kwargs = options | ((params.get("generate_kwargs") or {}) if is_nested else params)
@@ -47,9 +104,17 @@ def _forward(original: Method, self: Any, model_inputs: Any, **params: Any) -> A
         raise ValueError(f"{sorted(options)} are options of `generate`, which {type(self.model).__name__} lacks.")
     if has_scorer:  # the pipeline's tokenizer may differ from the one stored with the model
         generate_kwargs.setdefault("tokenizer", self.tokenizer)
+        if whole_input is not None:
+            generate_kwargs["pipeline_batch"] = whole_input.next_batch(model_inputs)
     return original(
         self, model_inputs, **(params | {"generate_kwargs": generate_kwargs} if is_nested else generate_kwargs)
     )
 
 
-WRAPPERS: dict[str, Method] = {"__init__": _init, "__call__": _call, "forward": _forward}
+WRAPPERS: dict[str, Method] = {
+    "__init__": _init,
+    "__call__": _call,
+    "run_single": _run_single,
+    "get_iterator": _get_iterator,
+    "forward": _forward,
+}

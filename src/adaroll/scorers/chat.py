@@ -1,69 +1,52 @@
-"""Reads the conversation back out of a prompt that a chat template wrote."""
+"""A conversation, as a scorer's model is to read it."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
-
-from jinja2 import TemplateError
 
 Conversation = list[dict[str, Any]]
 
-_SLOT = "\ue000"  # a private-use character, which stands for a message's content
+CONTEXT = ("tools", "documents")  # what a chat template takes beside the messages
 
 
-def conversation_of(prompt_ids: list[int], tokenizer: Any) -> Conversation:
-    """The messages behind a prompt. A plain prompt is one user message."""
-    prompt = tokenizer.decode(prompt_ids, clean_up_tokenization_spaces=False)
-    marks = _marks(tokenizer)
-    if not any(mark in _without_start(prompt, tokenizer) for mark in marks):
-        plain = tokenizer.decode(prompt_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return [{"role": "user", "content": plain}]
+@dataclass(frozen=True)
+class Chat:
+    """What the generator answers."""
 
-    # What opens an answer stands once for each answer so far, and in most templates at the end too.
-    answers = prompt.count(_frame(["user", "assistant", "user"], tokenizer)[1])
-    for count in max(answers - 1, 0), answers:
-        turns = ["user", "assistant"] * count + ["user"]
-        for roles in turns, ["system", *turns]:
-            messages = _split(_without_start(prompt, tokenizer), roles, tokenizer)
-            if messages and not any(mark in message["content"] for message in messages for mark in marks):
-                return messages
-    raise ValueError("The prompt is in a chat format, and its turns cannot be recovered exactly. Pass `messages=`.")
+    messages: Conversation
+    begun: str = ""  # the start of the answer, which stands in the prompt
+    context: dict[str, Any] = field(default_factory=dict)
+    is_plain: bool = False  # the prompt is in no chat format
 
+    @classmethod
+    def of(cls, messages: Sequence[Any], continues: bool, context: dict[str, Any] | None = None) -> "Chat":
+        """With `continues`, a last message of the assistant's is the start of the answer."""
+        if continues and messages and messages[-1]["role"] == "assistant":
+            return cls(list(messages[:-1]), text_of(messages[-1]), context or {})
+        return cls(list(messages), "", context or {})
 
-def _without_start(text: str, tokenizer: Any) -> str:
-    """Without BOS tokens in front. A template may write one, and the tokenizer may add another."""
-    while tokenizer.bos_token and text.startswith(tokenizer.bos_token):
-        text = text.removeprefix(tokenizer.bos_token)
-    return text
+    @property
+    def last_question(self) -> str:
+        questions = [message for message in self.messages if message["role"] == "user"]
+        if not questions:
+            raise ValueError("A pair starts with the last user message, and a conversation has none.")
+        return text_of(questions[-1])
 
 
-def _render(messages: Conversation, tokenizer: Any) -> str:
-    text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    return _without_start(text, tokenizer)
+def text_of(message: Mapping[str, Any]) -> str:
+    """The content, which may be a list of parts, as one string."""
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    if others := [part for part in content if not isinstance(part, Mapping) or "text" not in part]:
+        raise ValueError(f"A scorer's model reads text alone, and a message holds {others[0]!r:.60}. Leave that out.")
+    return "".join(part["text"] for part in content)
 
 
-def _frame(roles: list[str], tokenizer: Any) -> list[str]:
-    """What the template writes before, between and after messages with these roles."""
-    return _render([{"role": role, "content": _SLOT} for role in roles], tokenizer).split(_SLOT)
+def with_text(message: dict[str, Any]) -> dict[str, Any]:
+    return {**message, "content": text_of(message)} if message.get("content") is not None else message
 
 
-def _marks(tokenizer: Any) -> set[str]:
-    """Strings that show a text to be in the tokenizer's chat format."""
-    if not tokenizer.chat_template:
-        return set()
-    frame = _frame(["user", "assistant", "user"], tokenizer)
-    # A plain prompt may well hold an EOS, so that counts only as part of a whole delimiter.
-    tokens = {token for token in tokenizer.get_added_vocab() if token in "".join(frame)}
-    marks = {mark.strip() for mark in (*frame, *tokens)}
-    return marks - {"", tokenizer.eos_token}
-
-
-def _split(prompt: str, roles: list[str], tokenizer: Any) -> Conversation | None:
-    """The messages with these roles from which the template writes exactly this prompt, if there are such."""
-    try:
-        opening, *delimiters = _frame(roles, tokenizer)
-        rest, messages = prompt.removeprefix(opening), []
-        for role, delimiter in zip(roles, delimiters):
-            content, _, rest = rest.partition(delimiter) if delimiter else (rest, "", "")
-            messages.append({"role": role, "content": content})
-        return messages if _render(messages, tokenizer) == prompt else None
-    except TemplateError:  # such as a template that takes no system message
-        return None
+def with_parts(message: dict[str, Any]) -> dict[str, Any]:
+    content = message.get("content")
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message

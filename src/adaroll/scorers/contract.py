@@ -3,14 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 import torch
 
-from .generator import GeneratorInfo
+from .generator import GeneratorInfo, decoded
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,15 @@ class Rollouts:
         finished (`torch.Tensor` of shape `(n,)`):
             Whether the row has ended, by EOS, a stop string or the length limit.
         prompt_index (`torch.Tensor` of shape `(n,)`):
-            The prompt that the row continues.
+            The row of `prompt_ids` that the row continues.
         prompt_ids (`torch.Tensor` of shape `(prompts, P)`, *optional*):
             The call's input (the encoder's, for an encoder-decoder), if it was token ids.
         prompt_mask (`torch.Tensor` of shape `(prompts, P)`, *optional*):
             Its attention mask.
         generator (`GeneratorInfo`, *optional*):
             The generator's tokenizer and device. The search always sets it.
+        prompt_offset (`int`, *optional*, defaults to 0):
+            How many prompts of a pipeline's input came before these.
     """
 
     continuation_ids: torch.Tensor
@@ -42,6 +44,7 @@ class Rollouts:
     prompt_ids: torch.Tensor | None
     prompt_mask: torch.Tensor | None
     generator: GeneratorInfo | None = None
+    prompt_offset: int = 0
 
     @property
     def is_encoder_decoder(self) -> bool:
@@ -51,17 +54,8 @@ class Rollouts:
         """Each row's prompt and continuation. Joined, the two are the decoded whole."""
         indices = self.prompt_index.tolist()
         prompt_ids = {index: self.prompt(index) for index in set(indices)}
-        rows = [row[:length] for row, length in zip(self.continuation_ids.tolist(), self.lengths.tolist())]
-        if tokenizer is None:
-            if self.generator is None:
-                raise ValueError("These rollouts have no `generator`. Pass `tokenizer`.")
-            tokenizer = self.generator.tokenizer
-            self.generator.check_known(max(chain([0], *prompt_ids.values(), *rows)))
-
-        def decode(ids: list[int]) -> str:
-            options = {"skip_special_tokens": skip_special_tokens, "clean_up_tokenization_spaces": False}
-            return str(tokenizer.decode(ids, **options))
-
+        rows, tokenizer = self._rows(), self._tokenizer(tokenizer)
+        decode = partial(decoded, tokenizer, skip_special_tokens=skip_special_tokens)
         prompt_texts = {index: decode(ids) for index, ids in prompt_ids.items()}
         if self.is_encoder_decoder:
             return [prompt_texts[index] for index in indices], [decode(row) for row in rows]
@@ -82,6 +76,20 @@ class Rollouts:
             return []
         ids = self.prompt_ids[index]
         return (ids if self.prompt_mask is None else ids[self.prompt_mask[index].bool()]).tolist()
+
+    def _rows(self) -> list[list[int]]:
+        return [row[:length] for row, length in zip(self.continuation_ids.tolist(), self.lengths.tolist())]
+
+    def _tokenizer(self, given: Any) -> Any:
+        """The tokenizer to decode these rollouts with."""
+        if given is not None:
+            return given
+        if self.generator is None:
+            raise ValueError("These rollouts have no `generator`. Pass `tokenizer`.")
+        if self.prompt_ids is not None:
+            self.generator.check_known(int(self.prompt_ids.max()), is_drawn=False)
+        self.generator.check_known(int(self.continuation_ids.max()) if self.continuation_ids.numel() else 0)
+        return self.generator.tokenizer
 
 
 class RolloutScorer(ABC):
@@ -120,8 +128,11 @@ class _Sum(RolloutScorer):
             part.check(generator, num_prompts)
 
     def score(self, rollouts: Rollouts) -> torch.Tensor:
-        weighted = [weight * checked_scores(part, rollouts).double() for weight, part in self.parts]
-        return torch.stack(weighted).sum(0).clamp(max=self.max_score)  # a part's dtype may round its bound up
+        scores = [checked_scores(part, rollouts) for _, part in self.parts]
+        total = torch.stack([weight * each for (weight, _), each in zip(self.parts, scores)]).sum(0)
+        # Rounding must neither pass the bound, nor fall short of it where every part has reached its own.
+        is_best = torch.stack([each == part.max_score for (_, part), each in zip(self.parts, scores)]).all(0)
+        return total.clamp(max=self.max_score).masked_fill(is_best, self.max_score)
 
 
 def check_flags(**flags: Any) -> None:
@@ -154,13 +165,17 @@ def as_scores(result: Any, source: str) -> torch.Tensor:
 
 
 def checked_scores(scorer: RolloutScorer, rollouts: Rollouts) -> torch.Tensor:
-    """Call the scorer and hold it to the contract. Returns `(n,)` scores on the CPU, in the dtype that it chose."""
+    """Call the scorer and hold it to the contract. Returns `(n,)` scores on the CPU, in float64."""
     name, shape = type(scorer).__name__, rollouts.lengths.shape
     scores = as_scores(scorer.score(rollouts), name)
     if scores.shape != shape:
         raise ValueError(f"{name} has to return scores of shape {tuple(shape)}, but returned {tuple(scores.shape)}.")
     if not (scores < math.inf).all():
         raise ValueError(f"{name} returned NaN or +inf. A score has to be finite, or -inf for a veto.")
-    if scores.max() > scores.new_tensor(scorer.max_score):
+    # The bound itself may come rounded either way: by the scores' dtype, or by a float32 that they have been in.
+    bound = torch.tensor(float(scorer.max_score), dtype=torch.float64, device="cpu")
+    is_best = (scores == bound.to(scores.dtype)) | (scores.double() == bound.float().double())
+    scores = torch.where(is_best, bound, scores.double())
+    if scores.max() > bound:
         raise ValueError(f"{name} returned {scores.max()}, above its `max_score` of {scorer.max_score}. Raise that.")
     return scores

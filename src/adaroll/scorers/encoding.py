@@ -1,11 +1,17 @@
 """Turns what a scorer's model reads into its input: a text, a pair of texts, or a conversation."""
 
 import copy
+import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from .chat import Conversation
+import numpy as np
+from jinja2 import TemplateError
+
+from .chat import Chat, Conversation, text_of, with_parts, with_text
 from .text import special_tokens_pattern
 
 Encoded = tuple[tuple[int, ...], tuple[int, ...]]  # token ids, and their token types
@@ -43,11 +49,70 @@ class Encoder:
         types = encoded.get("token_type_ids", [[]] * len(rows))
         return [(tuple(ids), tuple(row_types or [0] * len(ids))) for ids, row_types in zip(rows, types)]
 
-    def conversation(self, messages: Conversation) -> Encoded:
+    def windows(self, texts: Sequence[str], answer: str) -> list[Encoded]:
+        """A text or a pair that ends with `answer`, in windows that overlap by half and cover all of the answer."""
+        with _settings_lock:
+            options = {"split_special_tokens": True, "return_special_tokens_mask": True, "verbose": False}
+            encoded = self.tokenizer(*map(self._defused, texts), **options)
+        ids = np.array(encoded["input_ids"])
+        types = np.array(encoded.get("token_type_ids", np.zeros_like(ids)))
+        in_each = np.array(encoded["special_tokens_mask"], bool)  # the tokens that every window has
+        sliding = np.flatnonzero(~in_each)  # the places of the others
+        answer_start = max(len(sliding) - len(self._ids(self._defused(answer))), 0)
+        if len(texts) == 2:  # the end of the first text gets half of each window, or all that the answer leaves
+            question, sliding, answer_start = sliding[:answer_start], sliding[answer_start:], 0
+            room = self.window - in_each.sum()
+            in_each[question[::-1][: max(room // 2, room - len(sliding))]] = True
+
+        size, windows = self.window - int(in_each.sum()), []
+        for end in itertools.count(len(sliding), -max(size // 2, 1)):
+            start, shown = max(end - size, 0), in_each.copy()
+            shown[sliding[start : start + size]] = True
+            windows.append((tuple(ids[shown].tolist()), tuple(types[shown].tolist())))
+            if start <= answer_start:
+                break
+        return windows
+
+    def accepted(self, chat: Chat) -> Chat:
+        """The chat as the template takes it. If that refuses a system message, it opens the user's first instead."""
+        versions, (first, *rest) = [chat.messages], chat.messages or [{}]
+        if first.get("role") in ("system", "developer") and rest and rest[0]["role"] == "user":
+            versions.append([{**rest[0], "content": f"{text_of(first)}\n\n{text_of(rest[0])}"}, *rest[1:]])
+        for messages in versions:
+            try:
+                self._rendered([*messages, {"role": "assistant", "content": "Yes"}], chat.context)
+                return replace(chat, messages=messages)
+            except TemplateError as error:
+                refusal = error
+        raise ValueError(
+            f"The scorer's chat template refuses the conversation: {refusal} Pass `messages=` that it takes."
+        ) from refusal
+
+    def conversation(self, messages: Conversation, context: dict[str, Any]) -> Encoded:
         """In the chat template, which stays whole: what does not fit is cut from the oldest messages."""
-        while (excess := len(ids := self._templated(messages)) - self.window) > 0:
+        while (excess := len(ids := self._templated(messages, context)) - self.window) > 0:
             messages = self._shortened(messages, excess)
         return tuple(ids), (0,) * len(ids)
+
+    def _rendered(self, messages: Conversation, context: dict[str, Any]) -> str:
+        messages = list(map(self._as_content, messages))
+        return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **context))
+
+    @cached_property
+    def _as_content(self) -> Callable[[dict[str, Any]], dict[str, Any]]:
+        """Gives a message the kind of content that the template reads: a string, a list of parts, or either."""
+        texts = []
+        for convert in with_text, with_parts:
+            messages = [convert({"role": role, "content": _ESCAPE}) for role in ("user", "assistant")]
+            try:
+                texts.append(self.tokenizer.apply_chat_template(messages, tokenize=False))
+            except (TemplateError, TypeError):
+                texts.append("")
+        if _ESCAPE not in texts[0] and _ESCAPE in texts[1]:
+            return with_parts
+        if texts[0] != texts[1]:
+            return with_text
+        return lambda message: with_text(message) if message["role"] == "system" else message
 
     def _ids(self, text: str, literal: bool = True) -> list[int]:
         with _settings_lock:
@@ -60,8 +125,8 @@ class Encoder:
     def _defused(self, text: str) -> str:
         return text if self.splits_special_tokens else self._broken_up(text, " ")
 
-    def _templated(self, messages: Conversation) -> list[int]:
-        text = self.tokenizer.apply_chat_template(self._escaped(messages), tokenize=False)
+    def _templated(self, messages: Conversation, context: dict[str, Any]) -> list[int]:
+        text = self._rendered(self._escaped(messages), self._escaped(context))
         if _ESCAPE not in text:
             return self._ids(text, literal=False)
         ids = []  # the special tokens left in the text are the template's own
@@ -82,7 +147,7 @@ class Encoder:
         if len(questions) > 1:
             return messages[: questions[0]] + messages[questions[1] :]
         for place, message in enumerate(messages):
-            if isinstance(content := message.get("content"), str) and content:
+            if content := text_of(message):
                 cut = max(len(self.tokenizer.decode(self._ids(content)[:excess])), 1)
                 return [*messages[:place], {**message, "content": content[cut:]}, *messages[place + 1 :]]
         raise ValueError(f"The scorer's chat template alone is longer than its window of {self.window} tokens.")

@@ -1,16 +1,39 @@
 """What a scorer may know about the model that generates."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-import transformers
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 # By model and not by name, since a folder can be saved again with another tokenizer.
 _stored_tokenizers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Where a call's prompts stand in the whole input, which a pipeline spreads over several calls."""
+
+    offset: int
+    total: int | None  # unknown for a stream of prompts
+    chats: Sequence[Any] = ()  # each prompt's conversation, or `None`, if a pipeline has them in hand
+
+
+def _size_of(tokenizer: Any) -> int:
+    """Every id that the tokenizer has is below this. Some leave a gap before their special tokens."""
+    return int(max([len(tokenizer) - 1, *tokenizer.all_special_ids])) + 1
+
+
+def decoded(tokenizer: Any, ids: list[int], skip_special_tokens: bool = True) -> str:
+    """An id that has no token, from an embedding that is padded beyond the tokenizer, is no text."""
+    if isinstance(tokenizer, PreTrainedTokenizerBase) and not getattr(tokenizer, "is_fast", False):  # those skip it
+        size = _size_of(tokenizer)
+        ids = [token for token in ids if token < size]
+    return str(tokenizer.decode(ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False))
 
 
 class GeneratorInfo:
@@ -19,16 +42,26 @@ class GeneratorInfo:
     def __init__(self, model: Any, tokenizer: Any = None):
         self.device: torch.device = model.device
         self.is_encoder_decoder: bool = model.config.is_encoder_decoder
-        self._scratch: dict[Any, Any] | None = None  # during a search, what each scorer keeps until its end
         self._model, self._given_tokenizer = model, tokenizer
+        # During a search: its prompts, their place in the input, and what each scorer keeps until its end.
+        self._prompts: list[list[int]] = []
+        self._batch = Batch(offset=0, total=None)
+        self._scratch: dict[Any, Any] | None = None
 
     @contextmanager
-    def _searching(self) -> Iterator[None]:
-        self._scratch = {}
+    def _searching(self, batch: Batch, prompts: list[list[int]]) -> Iterator[None]:
+        self._batch, self._prompts, self._scratch = batch, prompts, {}
         try:
             yield
         finally:
             self._scratch = None
+
+    def _once(self, key: Any, make: Callable[[], Any]) -> Any:
+        """What `make` returns, which a search keeps until its end."""
+        scratch = {} if self._scratch is None else self._scratch
+        if key not in scratch:
+            scratch[key] = make()
+        return scratch[key]
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -39,10 +72,21 @@ class GeneratorInfo:
             _stored_tokenizers[self._model] = _load_tokenizer(self._model)
         return _stored_tokenizers[self._model]
 
-    def check_known(self, token: int) -> None:
+    def check_known(self, token: int, is_drawn: bool = True) -> None:
         """Raise if the stored tokenizer lacks this token, which the caller's own tokenizer may have added."""
-        if self._given_tokenizer is None and self.tokenizer.convert_ids_to_tokens(token) is None:
+        if self._given_tokenizer is None and token >= self._size and not (is_drawn and self._is_padded):
             raise ValueError(f"The tokenizer stored with the generator has no token {token}. Pass `tokenizer=`.")
+
+    @cached_property
+    def _size(self) -> int:
+        return _size_of(self.tokenizer)
+
+    @cached_property
+    def _is_padded(self) -> bool:
+        """Whether the ids beyond the stored tokenizer only round the embedding up, as against being added tokens."""
+        configs = self._model.config, type(self._model.config).from_pretrained(self._model.name_or_path)
+        size, stored_size = (config.get_text_config(decoder=True).vocab_size for config in configs)
+        return bool(size == stored_size and (size % 8 == 0 or size >= self._size + 8))
 
 
 def _load_tokenizer(model: Any) -> Any:
@@ -50,7 +94,7 @@ def _load_tokenizer(model: Any) -> Any:
     if not model.name_or_path:
         raise missing
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model.name_or_path)
+        tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
     except (ImportError, OSError, TypeError, ValueError) as error:
         raise missing from error
     if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what AutoTokenizer builds from a config alone

@@ -10,14 +10,20 @@ import torch
 
 from .contract import Rollouts
 from .generator import GeneratorInfo
-from .text import TextReader, check_one_per_prompt, special_tokens_pattern
+from .text import TextReader, check_one_per_prompt, prompt_numbers, special_tokens_pattern
 
 Keyword = str | set[str] | frozenset[str]
 
-# Under the WORD flag, \b is Unicode's word boundary (UAX #29). It does not part a Korean word from its particle, the
-# halves of a katakana compound, or a word from an elided article or a possessive, so those places are added.
-_BOUNDARY = r"\b|(?<=[\p{Hangul}\p{Katakana}])|(?=[\p{Hangul}\p{Katakana}])"
-_WORD_START, _WORD_END = rf"(?:{_BOUNDARY}|(?<='))", rf"(?:{_BOUNDARY}|(?='s\b))"
+# Under the WORD flag, \b is Unicode's word boundary (UAX #29). To that come the places where Korean meets another
+# script, the joint of a katakana compound, and the end of a word before a Korean particle or a possessive.
+_BOUNDARY = r"\b|(?<=\p{Hangul})(?!\p{Hangul})|(?<!\p{Hangul})(?=\p{Hangul})"
+_KANA = r"[\p{Katakana}ー]"
+_HALF = _KANA + "{3}"  # with fewer letters beside it, a match is more likely a piece of one word
+# \b also stands between any apostrophe and a vowel, as in "ma'am". A word begins there only after an elided one.
+_ELIDED = r"\b(?:[cdjlmnst]|(?:jus|lors|puis|quoi)?qu|(?:a|co|da|de|ne|que|su)ll|quest|un)'"
+_AFTER_ELISION = rf"(?<={_ELIDED})(?=[aeiouyhà-æè-ïò-öù-üœ])"
+_WORD_START = rf"(?:(?<!\p{{Cased}}')(?:{_BOUNDARY}|(?<={_HALF}))|{_AFTER_ELISION})"
+_WORD_END = rf"(?:{_BOUNDARY}|(?=\p{{Hangul}}|{_HALF}|'s\b))"
 _APOSTROPHES = str.maketrans("‘’ʼ", "'''")
 
 # A match at the very end of an unfinished text may yet grow into another word. Half a point still leads the search
@@ -45,14 +51,15 @@ class KeywordRolloutScorer(TextReader):
 
     def check(self, generator: GeneratorInfo, num_prompts: int | None) -> None:
         super().check(generator, num_prompts)
-        check_one_per_prompt("keywords", self._patterns if self._per_prompt else None, num_prompts)
+        if self._per_prompt:
+            check_one_per_prompt("keywords", len(self._patterns), generator, num_prompts)
 
     def score(self, rollouts: Rollouts) -> torch.Tensor:
         prompts, continuations = rollouts.texts(self.model_tokenizer, skip_special_tokens=False)
-        special = special_tokens_pattern(self.generator_tokenizer(rollouts))
+        special = special_tokens_pattern(rollouts._tokenizer(self.model_tokenizer))
         shares = []
         for index, prompt, continuation, finished in zip(
-            rollouts.prompt_index.tolist(), prompts, continuations, rollouts.finished.tolist()
+            prompt_numbers(rollouts), prompts, continuations, rollouts.finished.tolist()
         ):
             # Special tokens part words and hold none. The prompt's end tells whether the continuation starts a word.
             before = "" if rollouts.is_encoder_decoder else _normalised(special.sub("\0", prompt)[-8:])

@@ -8,63 +8,14 @@ from typing import Any
 import torch
 from torch.nn.functional import logsigmoid
 
-from .chat import Conversation, conversation_of
+from .checkpoint import is_built_in
 from .contract import Rollouts, check_flags
-from .generator import GeneratorInfo
-from .text import TextReader, check_one_per_prompt
+from .reading import ModelScorer
 from .text_model import TextModel
 
 
-class _ModelScorer(TextReader):
-    """Gives a `TextModel` each row in one `form`: "continuation", "joined", "pair" or "chat"."""
-
-    def __init__(self, model_tokenizer: Any, messages: Any, pair: bool | None, weight: float, max_score: float):
-        super().__init__(model_tokenizer, weight, max_score)
-        check_flags(pair=False if pair is None else pair)
-        if messages is not None and not all(isinstance(conversation, list | tuple) for conversation in messages):
-            raise TypeError("`messages` has to hold one conversation, a list of messages, for each prompt.")
-        self.messages = messages
-
-    def check(self, generator: GeneratorInfo, num_prompts: int | None) -> None:
-        super().check(generator, num_prompts)
-        check_one_per_prompt("messages", self.messages, num_prompts)
-
-    def _logits(self, model: TextModel, form: str, rollouts: Rollouts) -> torch.Tensor:
-        if form != "continuation" and self.messages is None and rollouts.prompt_ids is None:
-            raise ValueError("The scorer reads the prompt, and the call has no `input_ids`. Pass them or `messages=`.")
-        prompts, continuations = rollouts.texts(self.model_tokenizer)
-        if form == "continuation":
-            rows = model.encoder.texts(continuations)
-        elif form == "joined":
-            gap = " " if rollouts.is_encoder_decoder else ""
-            rows = model.encoder.texts([prompt + gap + text for prompt, text in zip(prompts, continuations)])
-        elif form == "pair":
-            rows = model.encoder.texts([_last_question(chat) for chat in self._conversations(rollouts)], continuations)
-        else:
-            answers = [{"role": "assistant", "content": text} for text in continuations]
-            chats = [[*chat, answer] for chat, answer in zip(self._conversations(rollouts), answers)]
-            rows = [model.encoder.conversation(chat) for chat in chats]
-        return model.logits(rows, rollouts).double()
-
-    def _conversations(self, rollouts: Rollouts) -> list[Conversation]:
-        """The messages that each row answers."""
-        indices, by_prompt = rollouts.prompt_index.tolist(), self.messages
-        if by_prompt is None:
-            tokenizer = self.generator_tokenizer(rollouts)
-            by_prompt = {index: conversation_of(rollouts.prompt(index), tokenizer) for index in set(indices)}
-        return [by_prompt[index] for index in indices]
-
-
-def _last_question(conversation: Conversation) -> str:
-    questions = [message["content"] for message in conversation if message["role"] == "user"]
-    if not questions:
-        raise ValueError("A pair starts with the last user message, and one of `messages` has none.")
-    last = questions[-1]
-    return last if isinstance(last, str) else "".join(part.get("text", "") for part in last)
-
-
-def _label_index(config: Any, label: Any) -> int:
-    names = [str(config.id2label[index]) for index in range(config.num_labels)]
+def _label_index(config: Any, label: Any, count: int) -> int:
+    names = [str(config.id2label.get(index, index)) for index in range(count)]
     if isinstance(label, str):
         alike = [name for name in names if name.casefold() == label.casefold()]
         name = alike[0] if len(alike) == 1 else label
@@ -82,7 +33,8 @@ class Classifier(TextModel):
         config = self.model.config
         if config.problem_type == "regression":
             raise ValueError("This is a regression model, which gives no probabilities. Use RewardRolloutScorer.")
-        self.label = _label_index(config, config.num_labels - 1 if label is None and config.num_labels <= 2 else label)
+        count = config.num_labels
+        self.label = _label_index(config, count - 1 if label is None and count <= 2 else label, count)
         self.independent = config.problem_type == "multi_label_classification" or config.num_labels == 1
 
     def log_odds(self, logits: torch.Tensor) -> torch.Tensor:
@@ -99,7 +51,7 @@ class Classifier(TextModel):
         return self.log_odds(self.logits(rows).double()).sigmoid().tolist()
 
 
-class ClassifierRolloutScorer(_ModelScorer):
+class ClassifierRolloutScorer(ModelScorer):
     """Scores ln P(label) of the continuation under a text classifier.
 
     Args:
@@ -107,7 +59,7 @@ class ClassifierRolloutScorer(_ModelScorer):
         model_tokenizer_name: The generator's tokenizer, by name or loaded. By default the call's or the checkpoint's.
         label: A name or an index. A classifier with one or two labels defaults to its last.
         sharp: Score 0 where the probability is above one half, and veto the rest.
-        avoid: Use 1 - P(label).
+        avoid: Use 1 - P(label). With this or `sharp`, a long answer is read in windows, and the worst counts.
         confidence: A probability that is good enough. The score is clamped there, and that is its `max_score`.
         include_prompt: Classify the prompt and the continuation as one text.
         pair: Classify the last user message and the continuation as a pair, as an entailment model does.
@@ -147,20 +99,21 @@ class ClassifierRolloutScorer(_ModelScorer):
         super().__init__(model_tokenizer_name, messages, pair, weight, max_score=math.log(confidence))
         if messages is not None and not pair:
             raise ValueError("A classifier reads `messages` only with `pair=True`.")
-        self.classifier = Classifier(label, clf_name, tokenizer, device, dtype, batch_size, options)
-        self.sharp, self.avoid, self.include_prompt, self.pair = sharp, avoid, include_prompt, pair
+        self._model = self.classifier = Classifier(label, clf_name, tokenizer, device, dtype, batch_size, options)
+        self.sharp, self.avoid = sharp, avoid
+        self.form = "pair" if pair else "joined" if include_prompt else "continuation"
 
     def score(self, rollouts: Rollouts) -> torch.Tensor:
-        form = "pair" if self.pair else "joined" if self.include_prompt else "continuation"
-        log_odds = self.classifier.log_odds(self._logits(self.classifier, form, rollouts))
-        if self.avoid:
-            log_odds = -log_odds
+        # A guard reads all of a long answer, and its worst window counts.
+        rows = self._logits(rollouts, in_windows=self.avoid or self.sharp)
+        by_window = self.classifier.log_odds(torch.cat(rows)) * (-1 if self.avoid else 1)
+        log_odds = torch.stack([windows.min() for windows in by_window.split(list(map(len, rows)))])
         if self.sharp:
             return log_odds.masked_fill(log_odds <= 0, -math.inf).clamp(max=0)
         return logsigmoid(log_odds).clamp(max=self.max_score)
 
 
-class RewardRolloutScorer(_ModelScorer):
+class RewardRolloutScorer(ModelScorer):
     """Scores the prompt and continuation with one output of a reward model.
 
     The model reads them in its chat template if its tokenizer has one, as a pair if its tokenizer encodes pairs, and
@@ -193,14 +146,10 @@ class RewardRolloutScorer(_ModelScorer):
         **options: Any,
     ):
         super().__init__(model_tokenizer_name, messages, pair, weight, max_score)
-        self.reward = TextModel(model, tokenizer, device, dtype, batch_size, options)
-        config = self.reward.model.config
-        if label is None and config.num_labels != 1:
-            raise ValueError(
-                f"A reward `model` has one logit, but this has {config.num_labels}. "
-                "Choose one with `label=`, or use ClassifierRolloutScorer."
-            )
-        self.label = _label_index(config, 0 if label is None else label)
+        self._model = self.reward = TextModel(model, tokenizer, device, dtype, batch_size, options)
+        self.label = label
+        if is_built_in(self.reward.unwrapped):  # a custom head need not have as many outputs as its config has labels
+            self._output(self.reward.model.config.num_labels)
 
         if pair is not None:
             self.form = "pair" if pair else "joined"
@@ -212,4 +161,14 @@ class RewardRolloutScorer(_ModelScorer):
             raise ValueError("`messages` needs a chat template or a pair, and the reward model reads one plain text.")
 
     def score(self, rollouts: Rollouts) -> torch.Tensor:
-        return self._logits(self.reward, self.form, rollouts)[:, self.label].clamp(max=self.max_score)
+        logits = torch.cat(self._logits(rollouts))
+        return logits[:, self._output(logits.shape[1])].clamp(max=self.max_score)
+
+    def _output(self, count: int) -> int:
+        """Which of the model's `count` outputs is the score."""
+        if self.label is None and count != 1:
+            raise ValueError(
+                f"A reward `model` has one logit, but this has {count}. "
+                "Choose one with `label=`, or use ClassifierRolloutScorer."
+            )
+        return _label_index(self.reward.model.config, 0 if self.label is None else self.label, count)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from transformers import Cache
 
+from ..calls import input_device
 from ..search.devices import upload
 from ..search.runners.choose import MODEL_TYPES, takes_tree_mask
 from ..search.runners.masks import TreeMask
@@ -45,7 +46,7 @@ class PrefixCache:
 
     def __init__(self, model: Any):
         self.model = model
-        self.device = torch.device("cpu") if model.device.type == "meta" else model.device
+        self.device = input_device(model)
         self.mask = TreeMask(model, longest=math.inf)
         self.placement = Placement()
         self.placement.lanes = slice(1)
@@ -78,7 +79,7 @@ class PrefixCache:
 
         states = torch.cat([self._run(chunk, is_last) for chunk, is_last in _passes(pieces)])
         self.recent = recent
-        return self.model.score(states).float().cpu()[[place[row] for row in rows]]
+        return self.model.score(states[None])[0].float().cpu()[[place[row] for row in rows]]
 
     def _up_to_pooled_token(self, text: Tokens) -> Tokens:
         """The model scores the last token that is not padding."""

@@ -4,7 +4,8 @@ import math
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -23,35 +24,48 @@ class TextReader(RolloutScorer):
         check_settings(self)
         by_name = isinstance(tokenizer, str | os.PathLike)
         self.model_tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer) if by_name else tokenizer
+        self.has_loaded_tokenizer = tokenizer is not None and not by_name
         if tokenizer is not None and not hasattr(self.model_tokenizer, "decode"):
             raise TypeError(f"The generator's tokenizer has to be a tokenizer or its name, but is {tokenizer!r}.")
 
     def check(self, generator: GeneratorInfo, num_prompts: int | None) -> None:
         if self.model_tokenizer is None:
             _ = generator.tokenizer  # raises if there is none
+            generator.check_known(max(chain([0], *generator._prompts)), is_drawn=False)
 
-    def generator_tokenizer(self, rollouts: Rollouts) -> Any:
-        if self.model_tokenizer is None and rollouts.generator is not None:
-            return rollouts.generator.tokenizer
-        return self.model_tokenizer
+
+def is_mistral_common(tokenizer: Any) -> bool:
+    """Such a tokenizer has no added tokens, and writes chats without a template."""
+    return getattr(tokenizer, "backend", None) == "mistral_common"
 
 
 def special_tokens_pattern(tokenizer: Any) -> re.Pattern[str]:
     """Matches the text of any of the tokenizer's special tokens."""
-    added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    longest_first = sorted({*added, *tokenizer.all_special_tokens}, key=lambda token: (-len(token), token))
+    added = () if is_mistral_common(tokenizer) else tokenizer.added_tokens_decoder.values()
+    special = {*(token.content for token in added if token.special), *tokenizer.all_special_tokens}
+    longest_first = sorted(special, key=lambda token: (-len(token), token))
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
-def check_one_per_prompt(name: str, items: Sequence[Any] | None, num_prompts: int | None) -> None:
-    if items is not None and num_prompts is not None and len(items) != num_prompts:
-        raise ValueError(f"`{name}` has {len(items)} entries for {num_prompts} prompts. Give one for each prompt.")
+def check_one_per_prompt(name: str, count: int, generator: GeneratorInfo, num_prompts: int | None) -> None:
+    """Raise unless `count` entries fit the whole input or, if its length is unknown, what has come of it so far."""
+    so_far = generator._batch.offset + len(generator._prompts)
+    if count < so_far or num_prompts not in (None, count):
+        raise ValueError(
+            f"`{name}` has {count} entries for {num_prompts or so_far} prompts. Give one for each prompt."
+        )
+
+
+def prompt_numbers(rollouts: Rollouts) -> list[int]:
+    """Each row's prompt, counted over the whole input."""
+    return [rollouts.prompt_offset + index for index in rollouts.prompt_index.tolist()]
 
 
 class TextScorer(TextReader):
     """Scores with `fn(prompts, continuations)`, which takes two lists of strings and returns one number for each.
 
     If `fn` has a parameter called `prompt_index` or `finished`, it also gets that field of `Rollouts`, as a list.
+    In a pipeline, `prompt_index` counts over the whole input.
     `skip_special_tokens=False` keeps tags such as `<think>` in the strings.
     """
 
@@ -71,9 +85,8 @@ class TextScorer(TextReader):
         self.fn, self.skip_special_tokens = fn, skip_special_tokens
 
     def score(self, rollouts: Rollouts) -> torch.Tensor:
-        extra = {
-            name: getattr(rollouts, name).tolist() for name in ("prompt_index", "finished") if takes(self.fn, name)
-        }
+        fields = {"prompt_index": prompt_numbers(rollouts), "finished": rollouts.finished.tolist()}
+        extra = {name: values for name, values in fields.items() if takes(self.fn, name)}
         scores = self.fn(*rollouts.texts(self.model_tokenizer, self.skip_special_tokens), **extra)
         return as_scores(scores, f"TextScorer's `fn` ({getattr(self.fn, '__name__', self.fn)})")
 

@@ -3,21 +3,23 @@
 import math
 import os
 import threading
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from ..calls import takes
+from ..calls import input_device, takes
 from ..search.runners.positions import fixed_rotary_length
-from .checkpoint import load_model, load_tokenizer, window_of
-from .contract import Rollouts, check_integer
+from .checkpoint import load_model, load_tokenizer, tokenizer_place, window_of
+from .contract import check_integer
 from .encoding import Encoded, Encoder
 from .generator import GeneratorInfo
 from .prefixes import PrefixCache, can_cache_prefixes
 
 _CPU_PADDING = 48  # tokens in one batch. On a CPU, more of them cost more than another pass
+_PROBE_TOKENS = 8
+_UNEQUAL_TEXTS = ("Yes", "No, not", "A longer text, which the other two are padded to fit")
+_OUTPUTS = ("logits", "end_scores", "scores", "score")
 _moving_lock = threading.Lock()
 
 
@@ -29,7 +31,7 @@ class TextModel:
         by_name = isinstance(model, str | os.PathLike)
         dtype = dtype or options.pop("torch_dtype", None)
         if by_name:
-            model = load_model(model, {**options, "dtype": dtype or "auto"})
+            model, stored_at = load_model(model, {**options, "dtype": dtype or "auto"})
         elif not isinstance(model, torch.nn.Module):
             raise TypeError(f"The scorer's model has to be a name or a loaded model, but is {model!r}.")
         elif options:
@@ -47,8 +49,11 @@ class TextModel:
             if is_ours and dtype is None and parameter.dtype in (torch.bfloat16, torch.float16)
         }
         self.placed_on: torch.device | None = None
+        self.takes_padding: bool | None = None  # found out on the first rows of unequal length
 
-        self.tokenizer = load_tokenizer(tokenizer, model, options)
+        if not by_name:
+            stored_at = tokenizer_place(model) if tokenizer is None else None
+        self.tokenizer = load_tokenizer(tokenizer, stored_at, options)
         self.encoder = Encoder(self.tokenizer, window_of(model, self.tokenizer))
         self.pad = getattr(model.config.get_text_config(), "pad_token_id", None)
         self.batch_size = 1 if self.pad is None else batch_size  # a decoder needs the pad id to take a batch
@@ -56,33 +61,41 @@ class TextModel:
         self.forward_options = {"use_cache": False} if takes(self.unwrapped.forward, "use_cache") else {}
 
     @torch.no_grad()
-    def logits(self, rows: Sequence[Encoded], rollouts: Rollouts | None = None) -> torch.Tensor:
-        """Shape (len(rows), labels), on the CPU. Each distinct row runs once, beside rows of similar length."""
+    def logits(
+        self, rows: Sequence[Encoded], prompts: Sequence[int] = (), generator: GeneratorInfo | None = None
+    ) -> torch.Tensor:
+        """Shape (len(rows), labels), on the CPU. In a search, `prompts` says which rows are likely to begin alike."""
         if not rows:
             return torch.empty(0, self.model.config.num_labels, device="cpu")
-        generator = rollouts.generator if rollouts else None
         if self.follows_generator and generator is not None and generator.device.type != "meta":
             self._place(generator.device)
         else:
             self._place(self.model.device)
 
-        if rollouts and (prefixes := self._prefix_cache(rollouts.generator)) and self._suit_prefixes(rows):
-            return prefixes.logits([ids for ids, _ in rows], rollouts.prompt_index.tolist())
+        if generator is not None and generator._scratch is not None and self._suit_prefixes(rows):
+            prefixes = generator._once(self, lambda: self._prefix_cache(rows[0]))
+            if prefixes is not None:
+                return prefixes.logits([ids for ids, _ in rows], prompts)
+        return self._whole(rows)
 
+    def _whole(self, rows: Sequence[Encoded]) -> torch.Tensor:
+        """By the model's own call. Each distinct row runs once, beside rows of similar length."""
         logits: dict[Encoded, torch.Tensor] = {}
         for batch in self._batches(sorted(dict.fromkeys(rows), key=_length)):
             logits.update(zip(batch, self._forward(batch)))
         return torch.stack([logits[row] for row in rows])
 
-    def _prefix_cache(self, generator: GeneratorInfo | None) -> PrefixCache | None:
-        """That of the search which is running, if the model can use one."""
-        if generator is None or generator._scratch is None:
+    def _prefix_cache(self, sample: Encoded) -> PrefixCache | None:
+        """A new one, if it gives the logits of the model's own call. It goes around `forward` and its hooks."""
+        is_prompt_tuned = getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False)
+        has_hook = self.model._forward_hooks or self.unwrapped._forward_hooks  # which may change only some outputs
+        if is_prompt_tuned or has_hook or not can_cache_prefixes(self.unwrapped):
             return None
-        if self not in generator._scratch:
-            is_prompt_tuned = getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False)
-            can_cache = can_cache_prefixes(self.unwrapped) and not is_prompt_tuned
-            generator._scratch[self] = PrefixCache(self.unwrapped) if can_cache else None
-        return generator._scratch[self]
+        ids = sample[0][-_PROBE_TOKENS:]
+        texts = [ids, ids[:1] + ids[:0:-1]]  # equally long, and with one token in common
+        direct = self._whole([(text, (0,) * len(text)) for text in texts])
+        cached = PrefixCache(self.unwrapped).logits(texts, [0, 0])
+        return PrefixCache(self.unwrapped) if self._agree(direct, cached, rounding=3e-4) else None
 
     def _suit_prefixes(self, rows: Sequence[Encoded]) -> bool:
         has_token_types = any(any(types) for _, types in rows)
@@ -90,8 +103,8 @@ class TextModel:
 
     def _batches(self, rows: list[Encoded]) -> Iterator[list[Encoded]]:
         """Of rows in rising order of length."""
-        most_padding = _CPU_PADDING if self.model.device.type == "cpu" else math.inf
-        if _length(rows[0]) < _length(rows[-1]) and not self._ignores_padding:
+        most_padding = _CPU_PADDING if input_device(self.model).type == "cpu" else math.inf
+        if _length(rows[0]) < _length(rows[-1]) and not self._ignores_padding(rows[0], rows[-1]):
             most_padding = 0
         batch: list[Encoded] = []
         tokens = 0
@@ -115,30 +128,43 @@ class TextModel:
                 self.model.to(device)
             self.placed_on = device
 
-    @cached_property
-    def _ignores_padding(self) -> bool:
+    def _ignores_padding(self, short: Encoded, long: Encoded) -> bool:
         """Whether padding leaves the logits as they are. In MobileBERT, FNet and XLNet it does not."""
-        if self.pad is None:
-            return False
-        rows = self.encoder.texts(["Yes", "No, not", "A longer text, which the other two are padded to fit"])
-        alone, padded = torch.cat([self._forward([row]) for row in rows]), self._forward(rows)
-        rounding = max(3e-5, 4 * torch.finfo(self.model.dtype).eps)
-        return bool((alone - padded).abs().max() <= rounding * alone.abs().max())
+
+        def holds_for(rows: list[Encoded]) -> bool:
+            return self._agree(torch.cat([self._forward([row]) for row in rows]), self._forward(rows), rounding=3e-5)
+
+        if self.takes_padding is None and self.pad is not None:
+            try:  # on short texts, where padding weighs most
+                self.takes_padding = holds_for(self.encoder.texts(_UNEQUAL_TEXTS))
+            except Exception:  # a custom head may look for the tokens of its chat template
+                self.takes_padding = holds_for([short, long])
+        return bool(self.takes_padding)
+
+    def _agree(self, logits: torch.Tensor, others: torch.Tensor, rounding: float) -> bool:
+        rounding = max(rounding, 4 * torch.finfo(self.model.dtype).eps)
+        return logits.shape == others.shape and bool((logits - others).abs().max() <= rounding * logits.abs().max())
 
     def _forward(self, batch: list[Encoded]) -> torch.Tensor:
-        width = max(map(_length, batch))
+        width, device = max(map(_length, batch)), input_device(self.model)
 
         def padded(rows: Sequence[tuple[int, ...]], fill: Any) -> torch.Tensor:
-            return torch.tensor([row + (fill,) * (width - len(row)) for row in rows], device=self.model.device)
+            return torch.tensor([row + (fill,) * (width - len(row)) for row in rows], device=device)
 
         ids, types = zip(*batch)
         inputs = {"input_ids": padded(ids, self.pad), "attention_mask": padded([(1,) * len(row) for row in ids], 0)}
         if any(map(any, types)):
             inputs["token_type_ids"] = padded(types, 0)
-        logits = self.model(**inputs, **self.forward_options).logits
-        if logits.ndim != 2:
-            raise ValueError(f"The scorer needs a sequence classifier, and {type(self.model).__name__} is none.")
-        return logits.float().cpu()
+        output = self.model(**inputs, **self.forward_options)
+        # A custom head may return its scores bare, under another name, or with no axis for the labels.
+        fields = output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
+        logits = next((fields[name] for name in _OUTPUTS if fields.get(name) is not None), output)
+        if not torch.is_tensor(logits) or logits.ndim > 2 or len(torch.atleast_1d(logits)) != len(batch):
+            raise ValueError(
+                f"The scorer needs a sequence classifier, and {type(self.model).__name__} returns no logits for each "
+                "text. Call it in a TextScorer instead."
+            )
+        return logits.reshape(len(batch), -1).float().cpu()
 
 
 def _length(row: Encoded) -> int:

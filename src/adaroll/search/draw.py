@@ -8,7 +8,7 @@ import torch
 
 from .devices import upload
 from .extend import Extender, check_numbers
-from .rules import BANNED, RolloutTexts
+from .rules import RolloutTexts
 from .runners.rows import Rows
 from .tree import NONE
 
@@ -74,7 +74,7 @@ class Sampler:
             is_real = ~tree.ended[nodes] & ~stuck  # the other rows ran on after they were over
             ran.append(starts if passes == 1 else np.where(is_real, nodes, NONE))
             check_numbers(step_log_probs[is_real])
-            stuck |= is_real & (step_log_probs <= BANNED)
+            stuck |= is_real & (step_log_probs == -np.inf)
             moves = is_real & ~stuck
             nodes[moves] = self.extender.children(nodes[moves], step_tokens[moves])
             added[moves] += step_log_probs[moves]

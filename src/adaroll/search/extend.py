@@ -133,6 +133,7 @@ class Extender:
             tokens = candidates.masked_fill(values < values[:, :1], torch.iinfo(torch.long).max).amin(1)
             found.append((values, candidates))
         all_values, all_candidates = (torch.cat(column).cpu().numpy() for column in zip(*found))
+        all_values[all_values <= BANNED] = -np.inf  # by the model itself, where no processor has run
 
         ran, start = [], 0
         for size in sizes:
@@ -162,7 +163,7 @@ def ranked_tokens(values: np.ndarray, tokens: np.ndarray, count: int) -> tuple[n
     """The host's half: the tokens, likeliest first, and their log-probabilities, which are -inf if they are banned."""
     check_numbers(values)
     order = np.arange(len(values))[:, None], np.lexsort((tokens, -values))[:, :count]
-    return tokens[order], np.where(values[order] > BANNED, values[order], -np.inf)
+    return tokens[order], values[order]
 
 
 def check_numbers(log_probs: np.ndarray) -> None:

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 
 from ..scorers.contract import RolloutScorer
-from ..scorers.generator import GeneratorInfo
+from ..scorers.generator import Batch, GeneratorInfo
 from .devices import pace_of
 from .extend import Extender
-from .judge import Judge
+from .judge import Judge, blank_rollouts
 from .output import Recorder
 from .rules import Endings, Processors
+from .runners.caches import restored_on_error
 from .runners.choose import choose_runner
 from .runners.positions import deepest_nodes
 from .runners.rows import Rows
-from .settings import Settings, check_contrastive, check_length, check_streaming
+from .settings import Settings, check_contrastive, check_length, check_streaming, check_unread, ended_on_error
 from .strategies.contrastive import contrastive_steps
 from .strategies.greedy_rollouts import GreedyRolloutSearch
 from .strategies.kept_rollouts import KeptRolloutSearch
@@ -38,6 +39,7 @@ def rollout_search(
     tokenizer: Any = None,
     streamer: Any = None,
     synced_gpus: bool = False,
+    pipeline_batch: Batch | None = None,
     **model_kwargs: Any,
 ) -> Any:
     """`inputs_tensor` is the call's input, before `generate` repeated each of its rows."""
@@ -47,27 +49,33 @@ def rollout_search(
     tracer = Tracer() if settings.output_trace else None
     endings = Endings(stopping_criteria, prompt_ids, keeps, tracer)
     settings = replace(settings, rollout_length=min(settings.rollout_length, endings.max_new_tokens))
-    processors = Processors(logits_processor, prompt_ids, settings.prepared_beams, settings.rows_per_prompt, keeps)
-    if streamer is not None:
-        check_streaming(settings, len(inputs_tensor))
+    batch = pipeline_batch or Batch(offset=0, total=len(prompt_ids))
     generator = GeneratorInfo(model, tokenizer)
-    roll_out_scorer.check(generator, len(prompt_ids))
-    check_length(model, input_ids, model_kwargs, endings.max_new_tokens)
+    scored_ids = inputs_tensor if model.config.is_encoder_decoder else prompt_ids
+    blank = blank_rollouts(scored_ids, model_kwargs.get("attention_mask"), generator, batch.offset)
 
-    with generator._searching(), tracer.counting(model) if tracer else nullcontext():
+    with (
+        _call(streamer, model_kwargs),
+        generator._searching(batch, [blank.prompt(index) for index in range(len(prompt_ids))]),
+        tracer.counting(model) if tracer else nullcontext(),
+    ):
+        processors = Processors(logits_processor, prompt_ids, settings.prepared_beams, settings.rows_per_prompt, keeps)
+        if streamer is not None:
+            check_streaming(settings, len(inputs_tensor))
+        roll_out_scorer.check(generator, batch.total)
+        check_length(model, input_ids, model_kwargs, endings.max_new_tokens)
+        check_unread(model, generation_config, model_kwargs)
+
         prompts = Rows.prefill(model, input_ids, generation_config, model_kwargs, settings.rows_per_prompt)
         fan_out = 0 if keeps else min(settings.branching_factor, prompts.logits.shape[1], _MAX_FAN_OUT)
         tree = Tree(len(prompt_ids), fan_out)
         recorder = Recorder(prompts, tree, generation_config, model_kwargs, streamer, tracer)
-        scored_prompts = inputs_tensor if model.config.is_encoder_decoder else prompt_ids
-        mask = model_kwargs.get("attention_mask")
-        judge = Judge(roll_out_scorer, generator, tree, scored_prompts, mask, recorder.pad)
+        judge = Judge(roll_out_scorer, tree, blank, recorder.pad, tracer)
         with _extender(recorder, processors, endings, settings.texts_per_prompt, settings.rollout_length) as extender:
             strategy = KeptRolloutSearch if keeps else GreedyRolloutSearch
             results = strategy(settings, extender, judge, recorder).run()
-    return recorder.beam_output(
-        results, tracer.finish(tree, results.nodes, extender, judge.scored) if tracer else None
-    )
+        trace = tracer.finish(tree, results.nodes, extender, judge.scored) if tracer else None
+        return recorder.beam_output(results, trace)
 
 
 def contrastive_search(
@@ -86,13 +94,23 @@ def contrastive_search(
     mask = model_kwargs.get("decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask")
 
     config.prefill_chunk_size = None  # chunks would return the last one's hidden states only
-    prompts = Rows.prefill(model, input_ids, config, {**model_kwargs, "output_hidden_states": True}, copies=1)
-    recorder = Recorder(prompts, Tree(len(input_ids), fan_out=0), config, model_kwargs, streamer)
-    processors = Processors(logits_processor, input_ids, num_beams=1, rows_per_prompt=1)
-    with _extender(recorder, processors, Endings(stopping_criteria, input_ids), config.top_k, 0) as extender:
-        padding = None if mask is None else mask == 0
-        sequences = contrastive_steps(config.penalty_alpha, config.top_k, padding, extender, recorder)
-    return recorder.plain_output(sequences)
+    with _call(streamer, model_kwargs):
+        prompts = Rows.prefill(model, input_ids, config, {**model_kwargs, "output_hidden_states": True}, copies=1)
+        recorder = Recorder(prompts, Tree(len(input_ids), fan_out=0), config, model_kwargs, streamer)
+        processors = Processors(logits_processor, input_ids, num_beams=1, rows_per_prompt=1)
+        with _extender(recorder, processors, Endings(stopping_criteria, input_ids), config.top_k, 0) as extender:
+            padding = None if mask is None else mask == 0
+            sequences = contrastive_steps(config.penalty_alpha, config.top_k, padding, extender, recorder)
+        return recorder.plain_output(sequences)
+
+
+@contextmanager
+def _call(streamer: Any, model_kwargs: dict[str, Any]) -> Iterator[None]:
+    """Looks after what the caller has lent, whether the search returns or raises."""
+    with ended_on_error(streamer), restored_on_error(model_kwargs.get("cache")):
+        yield
+    if streamer is not None:
+        streamer.end()
 
 
 @contextmanager

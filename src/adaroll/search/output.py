@@ -13,7 +13,8 @@ from transformers.generation.utils import (
 )
 
 from .devices import upload
-from .runners.rows import Rows, fork_cache
+from .runners.caches import is_callers
+from .runners.rows import Rows
 from .trace import Trace, Tracer
 from .tree import NONE, Tree
 
@@ -104,27 +105,28 @@ class Recorder:
         self.streamed = len(shared)
 
     def plain_output(self, sequences: torch.Tensor) -> Any:
+        if is_callers(self.prompts.cache):
+            self._cache_after(np.arange(len(sequences)), sequences)
         kind = GenerateEncoderDecoderOutput if self.is_encoder_decoder else GenerateDecoderOnlyOutput
-        return self._output(kind, sequences)
+        return kind(sequences=sequences, **self.fields) if self.config.return_dict_in_generate else sequences
 
     def beam_output(self, results: Results, trace: Trace | None) -> Any:
-        device = self.prompts.ids.device
-        if self.config.return_dict_in_generate:
-            self.fields["trace"] = trace
-            self.fields["beam_indices"] = upload(results.rows.astype(np.int32), device)
-            self.fields["rollout_scores"] = upload(results.scores.astype(np.float32), device)
-            if self.config.output_scores:
-                self.fields["sequences_scores"] = upload(results.normalised_log_probs.astype(np.float32), device)
-            if (cache := self.prompts.cache) is not None:
-                prompts = upload(self.tree.prompt[results.nodes], device)
-                self.fields["cache"] = fork_cache(cache, prompts)
+        device, sequences = self.prompts.ids.device, self.sequences(results.nodes, 0, self.fill)
+        if is_callers(self.prompts.cache) or self.config.return_dict_in_generate and self.prompts.cache is not None:
+            self.fields["cache"] = self._cache_after(self.tree.prompt[results.nodes], sequences)
+        if not self.config.return_dict_in_generate:
+            return sequences
+        self.fields["beam_indices"] = upload(results.rows.astype(np.int32), device)
+        self.fields["rollout_scores"] = upload(results.scores.astype(np.float32), device)
+        if self.config.output_scores:
+            self.fields["sequences_scores"] = upload(results.normalised_log_probs.astype(np.float32), device)
         kind = RolloutEncoderDecoderOutput if self.is_encoder_decoder else RolloutDecoderOnlyOutput
-        return self._output(kind, self.sequences(results.nodes, 0, self.fill))
+        return kind(sequences=sequences, trace=trace, **self.fields)
 
-    def _output(self, kind: Any, sequences: torch.Tensor) -> Any:
-        if self.streamer is not None:
-            self.streamer.end()
-        return kind(sequences=sequences, **self.fields) if self.config.return_dict_in_generate else sequences
+    def _cache_after(self, prompts: np.ndarray, sequences: torch.Tensor) -> Any:
+        """A cache that the caller gets to see holds all but the last token, as after `generate`'s other methods."""
+        generated = sequences[:, self.prompts.ids.shape[1] : -1]
+        return self.prompts.cache_after(upload(prompts, sequences.device), generated)
 
 
 class DrawnSteps:

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
+from itertools import groupby, takewhile
 from typing import Any
 
 import numpy as np
@@ -30,20 +32,29 @@ _STATELESS = (
     logits_process.SuppressTokensAtBeginLogitsProcessor,
     logits_process.SuppressTokensLogitsProcessor,
 )
-# These keep none either, but greedy rollouts leave them out. By name, so that any class for `ada` counts.
-_STATELESS_WHEN_SAMPLING = {
+# The warpers keep none either, but greedy rollouts leave them out. By name, so that any class for `ada` counts.
+_WARPERS = {
     *(f"{kind}LogitsWarper" for kind in "Adaptive Epsilon Eta MinP Temperature TopH TopK TopP Typical".split()),
     "LogitNormalization",
     "WatermarkLogitsProcessor",
 }
 
-BANNED = -1e8  # a log-probability below this stands for -inf, which `remove_invalid_values` and others make finite
+BANNED = -1e8  # before any warper, a score below this stands for -inf, which `remove_invalid_values` makes finite
+_NORMALISE = logits_process.LogitNormalization()
 NO_FIRST_TOKEN = "The logits processors allow no first token. Loosen the call's constraints."
 
 
 def _is_known(processor: Any, samples_rollouts: bool) -> bool:
     """Whether this is a built-in processor that belongs in rollouts."""
-    return type(processor) in _STATELESS or samples_rollouts and type(processor).__name__ in _STATELESS_WHEN_SAMPLING
+    return type(processor) in _STATELESS or samples_rollouts and type(processor).__name__ in _WARPERS
+
+
+def _is_warper(processor: Any) -> bool:
+    return any(kind.__name__ in _WARPERS for kind in type(processor).__mro__)
+
+
+def _is_prefix_function(processor: Any) -> bool:
+    return type(processor) is logits_process.PrefixConstrainedLogitsProcessor
 
 
 class Processors:
@@ -60,14 +71,14 @@ class Processors:
         self.all = logits_process.LogitsProcessorList(processors)
         self.prompt_ids = prompt_ids
         self.rows_per_prompt = rows_per_prompt
-        self.on_logits = num_beams == 1  # beam search gives them log-probabilities instead
+        self.num_beams = num_beams
         self.stateless = [each for each in processors if getattr(each, "stateless", _is_known(each, samples_rollouts))]
         if samples_rollouts and (others := [each for each in processors if each not in self.stateless]):
             raise ValueError(
                 f"`keep_rollouts` cannot be used with {type(others[0]).__name__}, which may keep state between calls. "
                 "Give it `stateless = True` if it keeps none, or use `prefix_allowed_tokens_fn`."
             )
-        has_prefix_function = any(type(each) is logits_process.PrefixConstrainedLogitsProcessor for each in processors)
+        has_prefix_function = any(map(_is_prefix_function, processors))
         self.has_callback = has_prefix_function or not all(
             _is_known(each, samples_rollouts) for each in self.stateless
         )
@@ -75,21 +86,36 @@ class Processors:
 
     def real_step(self, ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         """Log-probabilities after every processor. `ids` has `rows_per_prompt` rows for each prompt."""
-        return self.log_probs([self.all], ids, logits)
+        prompts = np.arange(len(ids)) // self.rows_per_prompt
+        processors = [
+            _AllowedTokens(each, prompts, self.num_beams) if _is_prefix_function(each) else each for each in self.all
+        ]
+        return self.log_probs(processors, ids, logits)
 
     def log_probs(self, processors: list[Any], ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        scores = logits.clone() if self.on_logits else logits.log_softmax(-1)
-        for processor in processors:
-            scores = processor(ids, scores)
-        if not self.on_logits:
-            return scores
-        return scores.log_softmax(-1).masked_fill_(scores.amax(-1, keepdim=True) <= BANNED, -math.inf)
+        """After these processors. A token that they do not allow has -inf, and a row may have no other."""
+        on_logits = self.num_beams == 1  # beam search gives them log-probabilities instead
+        steps = [*processors, _NORMALISE] if on_logits else processors
+        constraints = list(takewhile(lambda step: not _is_warper(step), steps))
+        scores = logits.clone() if on_logits else logits.log_softmax(-1)
+        for constraint in constraints:
+            scores = constraint(ids, scores)
+        scores = scores.masked_fill(scores <= BANNED, -math.inf)
+
+        for are_warpers, group in groupby(steps[len(constraints) :], _is_warper):
+            # Warpers fail on a row with no allowed token, so they get zeros in its place.
+            is_dead_end = scores.amax(-1, keepdim=True).isneginf() & are_warpers
+            scores.masked_fill_(is_dead_end, 0)
+            for step in group:
+                scores = step(ids, scores)
+            scores = scores.masked_fill(is_dead_end, -math.inf)
+        return scores
 
     def for_rows(self, processor: Any, prompts: np.ndarray, on_device: torch.Tensor) -> Any:
         """A processor like this one, with what it holds for each prompt laid out for rows that continue `prompts`."""
         kind = type(processor)
-        if kind is logits_process.PrefixConstrainedLogitsProcessor:
-            return _AllowedTokens(processor._prefix_allowed_tokens_fn, prompts.tolist())
+        if _is_prefix_function(processor):
+            return _AllowedTokens(processor, prompts, num_beams=1)
         if kind is logits_process.EncoderRepetitionPenaltyLogitsProcessor:
             return calls.copy_with(processor, encoder_input_ids=processor.encoder_input_ids[on_device])
         if kind is logits_process.EncoderNoRepeatNGramLogitsProcessor:
@@ -139,14 +165,23 @@ class RolloutTexts:
 class _AllowedTokens:
     """`prefix_allowed_tokens_fn` on any rows. Unlike the built-in processor, it lets a row have no allowed token."""
 
-    def __init__(self, allowed: Any, prompts: list[int]):
-        self.allowed, self.prompts = allowed, prompts
+    def __init__(self, processor: Any, prompts: np.ndarray, num_beams: int):
+        self.allowed, self.prompts, self.num_beams = processor._prefix_allowed_tokens_fn, prompts.tolist(), num_beams
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         mask = torch.full_like(scores, -math.inf)
         for row, prompt in enumerate(self.prompts):
             mask[row, self.allowed(prompt, input_ids[row])] = 0
-        return scores + mask
+        scores = scores + mask
+        # As in the built-in one, the function overrules earlier processors that leave no beam any of its tokens.
+        overrules = scores.reshape(len(scores) // self.num_beams, -1).amax(-1, keepdim=True).isneginf()
+        return torch.where(overrules.repeat_interleave(self.num_beams, 0), mask, scores)
+
+
+def _row_by_row(criterion: Any, input_ids: torch.Tensor, scores: None) -> torch.Tensor:
+    """Most criteria that users write read the first row alone, and give its verdict for all."""
+    alone = stopping_criteria.StoppingCriteriaList([criterion])
+    return torch.cat([alone(ids, scores) for ids in input_ids.split(1)])
 
 
 class Endings:
@@ -166,10 +201,16 @@ class Endings:
                 eos.update(criterion.eos_token_id.flatten().tolist())
             elif type(criterion) is stopping_criteria.MaxLengthCriteria:
                 max_length = min(max_length, int(criterion.max_length))
-            elif type(criterion) is stopping_criteria.StopStringCriteria or samples_rollouts:
-                self.by_text.append(tracer.watched(criterion) if tracer else criterion)
             else:
-                self.others.append(tracer.watched(criterion) if tracer else criterion)
+                watched = tracer.watched(criterion) if tracer else criterion
+                if type(criterion) is stopping_criteria.StopStringCriteria:
+                    self.by_text.append(watched)
+                elif not samples_rollouts:
+                    self.others.append(watched)
+                elif type(criterion) is stopping_criteria.MaxTimeCriteria:
+                    self.by_text.append(watched)
+                else:
+                    self.by_text.append(partial(_row_by_row, watched))
         self.eos = np.array(sorted(eos), np.int64)
         self.max_new_tokens = max_length - prompt_ids.shape[1]
 

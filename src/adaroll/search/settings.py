@@ -1,6 +1,8 @@
 """The settings of a search, and every check before its first forward pass."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -185,7 +187,19 @@ def check_call(model: Any, scorer: Any, config: Any, options: dict[str, Any]) ->
         if options.get(name, getattr(config, name, None)) not in (None, off):
             raise conflict(f"`{name}`, which asks for another decoding method")
     check_keywords({"roll_out_scorer": scorer, "cache_implementation": config.cache_implementation})
-    scorer.check(GeneratorInfo(model, options.get("tokenizer")), None)
+    with ended_on_error(options.get("streamer")):
+        scorer.check(GeneratorInfo(model, options.get("tokenizer")), None)
+
+
+@contextmanager
+def ended_on_error(streamer: Any) -> Iterator[None]:
+    """If the block raises, the streamer is ended, so that a thread which reads from it does not wait for ever."""
+    try:
+        yield
+    except BaseException:
+        if streamer is not None:
+            streamer.end()
+        raise
 
 
 def check_streaming(settings: Settings, num_prompts: int) -> None:
@@ -201,6 +215,17 @@ def check_length(model: Any, input_ids: torch.Tensor, model_kwargs: dict[str, An
     length = max(each.shape[1] for each in inputs[: 1 if model.config.is_encoder_decoder else 3] if each is not None)
     if length + max_new_tokens - 1 > limit:
         raise conflict(f"dynamic RoPE beyond {limit:,} positions", "Shorten the prompt or lower `max_new_tokens`.")
+
+
+def check_unread(model: Any, config: Any, model_kwargs: dict[str, Any]) -> None:
+    """Raise if a passed cache leaves none of the prompt to read. `generate` would then read it a second time."""
+    cache, mask = model_kwargs.get("cache"), model_kwargs.get("attention_mask")
+    length = getattr(config, "_mask_length", math.inf) if mask is None else mask.shape[1]
+    if cache is not None and not model.config.is_encoder_decoder and cache.get_seq_length() >= length:
+        raise conflict(
+            f"a cache that holds {int(cache.get_seq_length())} tokens, for a prompt of {length}",
+            "Crop it to fewer than the prompt has, or pass an attention mask that covers both.",
+        )
 
 
 def check_contrastive(model: Any, config: Any, options: dict[str, Any]) -> None:

@@ -3,6 +3,8 @@
 import itertools
 import math
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,7 +28,7 @@ class Trace:
         candidates (`list[dict]`):
             Each has `prompt`, `step`, `ids`, `committed`, `logp`, `score` and `fate`.
         passes (`int`):
-            The generator's forward passes, without its encoder's.
+            The generator's forward passes, without its encoder's and any that the scorer makes.
         tokens (`int`):
             The tokens that those passes ran, padding included.
         scored (`int`):
@@ -74,6 +76,7 @@ class Tracer:
     def __init__(self) -> None:
         self.trace = Trace()
         self.step = 0
+        self.is_counting = True
         self.stopped_by: dict[tuple[int, ...], str] = {}  # by prompt and continuation
 
     def counting(self, model: Any) -> Any:
@@ -81,12 +84,18 @@ class Tracer:
         thread = threading.get_ident()
 
         def count(module: Any, args: Any, kwargs: Any = None) -> None:
-            if threading.get_ident() == thread:
-                inputs = (kwargs.get(name) for name in ("decoder_input_ids", "input_ids", "inputs_embeds"))
+            if threading.get_ident() == thread and self.is_counting:
+                inputs = [*map(kwargs.get, ("decoder_input_ids", "input_ids", "inputs_embeds")), *args]
                 self.trace.passes += 1
                 self.trace.tokens += next(each for each in inputs if each is not None).shape[:2].numel()
 
         return model.register_forward_pre_hook(count, with_kwargs=True)
+
+    @contextmanager
+    def not_counting(self) -> Iterator[None]:
+        self.is_counting = False
+        yield
+        self.is_counting = True
 
     def watched(self, criterion: Any) -> Any:
         """A stopping criterion that does the same, and notes the texts that it stops."""

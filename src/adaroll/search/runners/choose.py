@@ -23,6 +23,7 @@ MODEL_TYPES = frozenset(
 WRAPPER_TYPES = frozenset({"gemma3", "gemma4", "mistral3"})
 
 _PLAIN_INPUTS = set("attention_mask inputs_embeds logits_to_keep output_hidden_states position_ids use_cache".split())
+_PLAIN_INPUTS |= {"output_router_logits"}
 _MAX_SHARED_TEXTS = 64  # for one prompt. Each row attends to the slots of all, which for more costs more than it saves
 _CPU_LOGITS_BYTES = 64 << 20  # for one pass. Processors make several copies
 

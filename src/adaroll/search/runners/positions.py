@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from ... import calls
-from .rows import Rows
 
 
 def rope_settings(config: Any) -> Any:
@@ -25,8 +24,8 @@ def fixed_rotary_length(config: Any, kinds: tuple[str, ...] = ("dynamic", "longr
     return math.inf
 
 
-def deepest_nodes(prompts: Rows, max_new_tokens: int) -> np.ndarray:
-    """For each prompt, how many tokens a rollout may reach. The last never runs, so it takes no position."""
+def deepest_nodes(prompts: Any, max_new_tokens: int) -> np.ndarray:
+    """For each of the `Rows`, how many tokens a rollout may reach. The last never runs, so it takes no position."""
     deepest = np.full(len(prompts.ids), max_new_tokens)
     config = prompts.model.config.get_text_config(decoder=True)
     table_size = getattr(config, "max_position_embeddings", None)

@@ -1,8 +1,6 @@
 """A batch of equally long sequences and the model's state after them, which can be forked."""
 
-import copy
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +8,8 @@ from transformers import Cache
 from transformers.modeling_outputs import CausalLMOutput
 
 from ... import calls
+from .caches import fork_cache, is_callers, is_recurrent, mapped, tensors_of
+from .positions import fixed_rotary_length
 
 # The inputs of a text model that have one row for each sequence.
 ROW_INPUTS = (
@@ -31,17 +31,20 @@ class Rows:
     def __init__(self, model: Any, ids: torch.Tensor, kwargs: dict[str, Any]):
         self.model, self.ids, self.kwargs = model, ids, kwargs
         self.outputs: Any = None
+        self.repeated: Rows | None = (
+            None  # of prompts: the rows as `generate` repeated them, if the caller's cache has those
+        )
 
     @classmethod
     def prefill(cls, model: Any, ids: torch.Tensor, config: Any, kwargs: dict[str, Any], copies: int) -> "Rows":
         """One row for each prompt, from inputs in which `generate` has repeated each prompt `copies` times."""
-        rows = cls(model, ids, dict(kwargs))
+        rows = cls(model, ids, kwargs | calls.without_router_loss(model, kwargs))
         first = torch.arange(0, len(ids), copies, device=ids.device)
         if kwargs["use_cache"] and not _holds_all_state(model, rows.cache):
             return _RereadRows(model, ids, config, kwargs).select(first).reread()
 
         # A cache that is already filled or allocated for the repeated rows has to see them all.
-        stored = _tensors(rows.cache)
+        stored = tensors_of(rows.cache)
         repeated = copies > 1 and (
             config.cache_implementation or any(len(t) == len(ids) for t in stored if t.ndim > 2)
         )
@@ -52,6 +55,7 @@ class Rows:
             return rows
         prompts = rows.select(first)
         prompts.outputs = type(rows.outputs)(logits=rows.outputs.logits[first.cpu()], **rows.internals(first.cpu()))
+        prompts.repeated = rows if is_callers(rows.cache) else None
         return prompts
 
     @property
@@ -72,12 +76,12 @@ class Rows:
         """The attentions and hidden states of the last pass, at the rows `index`."""
         wanted = ("attentions", "hidden_states", "cross_attentions", "decoder_attentions", "decoder_hidden_states")
         present = {name: value for name, value in self.outputs.items() if name in wanted and value}
-        return dict(_mapped(present, lambda tensor: tensor[index]))
+        return dict(mapped(present, lambda tensor: tensor[index]))
 
     def bytes_per_row(self) -> dict[torch.device, int]:
         """Of the cache, on each device that holds some."""
         sizes: Counter[torch.device] = Counter()
-        for tensor in _tensors(self.cache):
+        for tensor in tensors_of(self.cache):
             sizes[tensor.device] += tensor.nbytes
         return {device: size // len(self.ids) + 1 for device, size in sizes.items()}
 
@@ -92,7 +96,40 @@ class Rows:
     def step(self, tokens: torch.Tensor) -> None:
         """Append one token to each row."""
         self.ids = torch.cat([self.ids, tokens[:, None]], dim=1)
-        self._absorb(calls.decode(self.model, self.ids, self.kwargs))
+        self._absorb(calls.decode(self.model, self.ids, self.kwargs, new_tokens=1))
+
+    def cache_after(self, index: torch.Tensor, tokens: torch.Tensor) -> Any:
+        """The cache of the rows at `index` once they have read `tokens`, shape (n, length). It uses these rows up.
+
+        A caller's cache is brought that far in place. If it came with more rows, it keeps that many.
+        """
+        if self.repeated is not None:
+            spread = torch.arange(len(self.repeated.ids), device=index.device)
+            cache = self.repeated.cache_after(spread, tokens[spread * len(index) // len(spread)])
+            first_of_each = -(-spread[: len(index)] * len(spread) // len(index))
+            return cache if len(index) == len(spread) else fork_cache(cache, first_of_each)
+        rows = self if len(index) == len(self.ids) else self.select(index)
+        if tokens.shape[1]:
+            rows._read(tokens)
+        vars(self.cache).update(vars(rows.cache))
+        return self.cache
+
+    def _read(self, tokens: torch.Tensor) -> None:
+        """Append several tokens to each row: in one pass, where that gives what a pass for each would."""
+        known, count = int(self.cache.get_seq_length()), tokens.shape[1]
+        # Some recurrent layers forget their state when they get several tokens, so those read the whole text again.
+        rereads = is_recurrent(self.cache)
+        lacks_text = known != self.ids.shape[1]
+        if rereads and lacks_text or known + count > fixed_rotary_length(self.model.config.get_text_config()):
+            for column in tokens.T:
+                self.step(column)
+            return
+        if rereads:
+            self.cache.reset()
+        for _ in range(count - 1):  # the mask and the positions already cover one more token
+            self._absorb(CausalLMOutput())
+        self.ids = torch.cat([self.ids, tokens], dim=1)
+        calls.decode(self.model, self.ids, self.kwargs | {"is_first_iteration": rereads}, count + known * rereads)
 
     def _absorb(self, outputs: Any) -> None:
         self.outputs = outputs
@@ -150,38 +187,5 @@ class _RereadRows(Rows):
 
 
 def _holds_all_state(model: Any, cache: Any) -> bool:
-    """Whether forking `cache` forks the model's whole state."""
-    # `generate` makes a cache for some models that take none.
-    if cache is None or not calls.takes(model.forward, "cache") or hasattr(model, "_reorder_cache"):
-        return False
-    return not getattr(model, "_is_stateful", False) or any(
-        hasattr(layer, "conv_states") for layer in getattr(cache, "layers", ())
-    )
-
-
-def fork_cache(cache: Any, index: torch.Tensor) -> Any:
-    """A copy of the cache's rows at `index` that shares no tensor with it, so either may be updated in place."""
-    shared = {id(tensor) for tensor in _tensors(cache)}
-    forked = _mapped(cache, lambda tensor: tensor)
-    forked.reorder_cache(index)
-    return _mapped(forked, lambda tensor: tensor.clone() if id(tensor) in shared else tensor)
-
-
-def _tensors(cache: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    _mapped(cache, found.append)
-    return found
-
-
-def _mapped(value: Any, function: Callable[[torch.Tensor], Any]) -> Any:
-    """A copy of the containers in `value`, caches and their layers included, with `function` applied to tensors."""
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(item, function) for item in value)
-    if type(value) is dict:
-        return {key: _mapped(item, function) for key, item in value.items()}
-    if hasattr(value, "reorder_cache") and not isinstance(value, type):
-        value = copy.copy(value)
-        vars(value).update(_mapped(vars(value), function))
-    return value
+    """Whether forking `cache` forks the model's whole state. `generate` makes one for some models that take none."""
+    return cache is not None and calls.takes(model.forward, "cache") and not hasattr(model, "_reorder_cache")

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ... import calls
 from ..devices import upload
 from ..tree import NONE, Tree
 from .masks import TreeMask
@@ -50,6 +51,7 @@ class SharedRunner:
         self.slot = np.zeros(1, np.int64)
         self.serial = np.zeros(1, np.int64)
         self.wants_hidden_states = bool(prompts.kwargs.get("output_hidden_states"))
+        self.options = calls.without_router_loss(self.model, {})
         self.storage = SlotCache(prompts.cache, lanes, self.per_lane, self.per_lane * min(lookahead_slots, 256))
 
     def holds(self, nodes: np.ndarray) -> np.ndarray:
@@ -134,6 +136,7 @@ class SharedRunner:
             use_cache=True,
             return_dict=True,
             cache=self.storage.cache,
+            **self.options,
         )
 
         def by_row(grid: torch.Tensor) -> torch.Tensor:

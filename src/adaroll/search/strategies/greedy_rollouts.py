@@ -71,7 +71,9 @@ class GreedyRolloutSearch:
 
     def _stream(self) -> None:
         if self.settings.num_beams == 1:
-            self.recorder.streamer.put(self._sequences(self._layout())[:, -1].cpu())
+            layout = self._layout()
+            if self.tree.depth[layout["node"]].max() == self.length:  # else this step found no allowed token
+                self.recorder.streamer.put(self._sequences(layout)[:, -1].cpu())
         else:
             can_win = np.concatenate([self.finished[0, :1], self.beams[~self.done].ravel()])
             self.recorder.stream_shared(can_win["node"][can_win["exists"]])
