@@ -93,6 +93,25 @@ def equals_upstream(model, prompts, **theirs):
     )
 
 
+def hands_over_its_cache(model):
+    """Whether a next turn from the returned cache sees the logits that it sees from upstream's own."""
+
+    def next_turn(**options):
+        output = model.generate(**tiny.batch(tiny.random_prompts(6, 6)), max_new_tokens=5, **full, **options)
+        if output.cache is None:
+            return None
+        inputs = {"attention_mask": torch.ones_like(output.sequences), "cache": output.cache}
+        return model.generate(output.sequences[:, -1:], **inputs, max_new_tokens=1, **full).logits[0]
+
+    full = {"return_dict_in_generate": True, "output_logits": True}
+    try:
+        expected = next_turn()
+    except RuntimeError:  # the model needs all the ids in each turn
+        return True
+    ours = next_turn(roll_out_scorer=tiny.Constant(0, 0), branching_factor=2, rollout_length=1)
+    return ours is None or torch.allclose(ours, expected, atol=2e-3)
+
+
 def failure(model, prompts):
     try:
         tiny.assert_matches_oracle(model, prompts)
@@ -106,10 +125,12 @@ def verdict(model_type):
         return "not built", ""
     with tiny.ForwardCounter(model) as passes:
         error = failure(model, PROMPTS)
-    if error is None:
-        return "pass", ""
     if isinstance(error, ValueError) and not passes.count:
         return "refuse", error
+    if isinstance(error, AssertionError | None) and not hands_over_its_cache(model):
+        return "fail", "the returned cache"
+    if error is None:
+        return "pass", ""
     if isinstance(error, AssertionError) and not upstream_agrees(model):  # so the oracle is no yardstick
         if failure(model, tiny.random_prompts(6, 6)) is None and equals_upstream(model, PROMPTS):
             return "pass without padding, as upstream with it", ""
@@ -128,7 +149,10 @@ def main():
     adaroll.patch()
     verdicts = defaultdict(list)
     for model_type in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        kind, reason = verdict(model_type)
+        try:
+            kind, reason = verdict(model_type)
+        except Exception as error:
+            kind, reason = "fail", repr(error)[:150]
         verdicts[kind].append(model_type)
         print(model_type, kind, reason, flush=True)
     print(f"\ntransformers {transformers.__version__}")

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import DynamicCache, GenerationMixin
+from transformers import DynamicCache, StaticCache, GenerationMixin
 
 from .tiny import DEVICE, assert_refused, batch, build, random_prompts
 
@@ -70,3 +70,8 @@ def test_a_mixture_of_experts_whose_config_asks_for_router_logits():
     assert torch.equal(
         build("mixtral", output_router_logits=True).generate(**options), build("mixtral").generate(**options)
     )
+
+
+def test_a_passed_static_cache_needs_room_for_the_last_token():
+    model = build("llama")
+    assert_refused(model, "no room for the last token", penalty_alpha=0.6, top_k=4, cache=StaticCache(model.config, 5))

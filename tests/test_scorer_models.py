@@ -272,5 +272,7 @@ def test_bad_options():
         RewardRolloutScorer(RELEVANCE, messages=[CHAT], pair=False)
     with pytest.raises(ValueError, match="`pair=True`"):
         ClassifierRolloutScorer(SENTIMENT, messages=[CHAT])
+    with pytest.raises(TypeError, match="`role`"):
+        RewardRolloutScorer(RELEVANCE, messages=[["Hi"]])
     with pytest.raises(TypeError, match="`pair`"):
         RewardRolloutScorer(RELEVANCE, pair="yes")

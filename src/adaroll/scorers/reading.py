@@ -1,5 +1,6 @@
 """What a scorer's model reads of each rollout."""
 
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
@@ -22,8 +23,8 @@ class ModelScorer(TextReader):
     def __init__(self, model_tokenizer: Any, messages: Any, pair: bool | None, weight: float, max_score: float):
         super().__init__(model_tokenizer, weight, max_score)
         check_flags(pair=False if pair is None else pair)
-        if messages is not None and not all(isinstance(conversation, list | tuple) for conversation in messages):
-            raise TypeError("`messages` has to hold one conversation, a list of messages, for each prompt.")
+        if messages is not None and not all(map(_is_conversation, messages)):
+            raise TypeError("`messages` has to hold one conversation, a list of dicts with a `role`, for each prompt.")
         self.messages = messages
 
     def check(self, generator: GeneratorInfo, num_prompts: int | None) -> None:
@@ -37,16 +38,17 @@ class ModelScorer(TextReader):
         """For each row, shape (windows, labels). Without `in_windows`, a long text keeps only its last."""
         encoder, indices = self._model.encoder, rollouts.prompt_index.tolist()
         generator, offset = rollouts.generator, rollouts.prompt_offset
+        tokenizer = rollouts._tokenizer(self.model_tokenizer)
         prompt_ids = {index: rollouts.prompt(index) for index in set(indices)}
         by_prompt = {index: self._chat(generator, index, offset, ids) for index, ids in prompt_ids.items()}
         chats = [by_prompt[index] for index in indices]
 
         if self.form == "chat":
-            answered = zip(chats, self._answers(rollouts, chats, prompt_ids))
+            answered = zip(chats, self._answers(rollouts, tokenizer, chats, prompt_ids))
             rows = [[encoder.conversation([*chat.messages, answer], chat.context)] for chat, answer in answered]
         else:
             if self.form == "pair":
-                answers = [answer["content"] for answer in self._answers(rollouts, chats, prompt_ids)]
+                answers = [answer["content"] for answer in self._answers(rollouts, tokenizer, chats, prompt_ids)]
                 columns = [[chat.last_question for chat in chats], answers]
             else:
                 prompts, answers = rollouts.texts(self.model_tokenizer)
@@ -94,9 +96,11 @@ class ModelScorer(TextReader):
         )
         return chat_format(tokenizer).chat(prompt_ids, self.has_loaded_tokenizer or is_the_calls)
 
-    def _answers(self, rollouts: Rollouts, chats: list[Chat], prompt_ids: dict[int, list[int]]) -> Conversation:
+    def _answers(
+        self, rollouts: Rollouts, tokenizer: Any, chats: list[Chat], prompt_ids: dict[int, list[int]]
+    ) -> Conversation:
         """Each row as the assistant's message."""
-        format = chat_format(rollouts._tokenizer(self.model_tokenizer))
+        format = chat_format(tokenizer)
         # Text that goes on from the prompt's own has to be decoded together with it.
         goes_on = [chat.is_plain or bool(chat.begun) for chat in chats]
         texts = rollouts.texts(self.model_tokenizer)[1] if any(goes_on) else [""] * len(chats)
@@ -108,3 +112,7 @@ class ModelScorer(TextReader):
                 chats, goes_on, texts, rollouts.prompt_index.tolist(), rollouts._rows()
             )
         ]
+
+
+def _is_conversation(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(each, Mapping) and "role" in each for each in value)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import GenerationMixin
+from transformers import GenerationMixin, StaticLayer
 
 from ..scorers.contract import RolloutScorer, check_flags, check_integer, check_settings
 from ..scorers.generator import GeneratorInfo
@@ -234,3 +234,6 @@ def check_contrastive(model: Any, config: Any, options: dict[str, Any]) -> None:
     check_forkable(model, options, option="penalty_alpha")
     if (passed := options.get("cache")) is not None and passed.get_seq_length():
         raise conflict("a filled cache, which holds no hidden states", "Pass the whole text.", option="penalty_alpha")
+    layers = getattr(passed, "layers", ())
+    if any(type(layer) is StaticLayer and layer.max_cache_len < config.max_length for layer in layers):
+        raise conflict("a static cache that has no room for the last token", "Enlarge it.", option="penalty_alpha")

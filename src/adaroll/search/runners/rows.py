@@ -23,6 +23,8 @@ ROW_INPUTS = (
     "position_ids",
     "token_type_ids",
 )
+# On a filled cache, these fail on several tokens or give another result. `make sweep` finds them.
+_ONE_TOKEN_A_PASS = ("cpmant", "moshi", "prophetnet", "xlm", "zamba2")
 
 
 class Rows:
@@ -119,8 +121,13 @@ class Rows:
         known, count = int(self.cache.get_seq_length()), tokens.shape[1]
         # Some recurrent layers forget their state when they get several tokens, so those read the whole text again.
         rereads = is_recurrent(self.cache)
-        lacks_text = known != self.ids.shape[1]
-        if rereads and lacks_text or known + count > fixed_rotary_length(self.model.config.get_text_config()):
+        config = self.model.config.get_text_config()
+        if (
+            config.model_type in _ONE_TOKEN_A_PASS
+            or self.model.is_remote_code()
+            or known + count > fixed_rotary_length(config)
+            or (rereads and known != self.ids.shape[1])  # the call has passed only the end of the text
+        ):
             for column in tokens.T:
                 self.step(column)
             return
