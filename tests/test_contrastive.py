@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import DynamicCache, StaticCache, GenerationMixin
+from transformers import DynamicCache, GenerationMixin, StaticCache
 
 from .tiny import DEVICE, assert_refused, batch, build, random_prompts
 

@@ -4,6 +4,7 @@ The format is learnt by having the tokenizer write a few conversations with slot
 between two slots is a delimiter, which ends a message of one role and begins one of the next.
 """
 
+import copy
 import re
 import time
 from collections import defaultdict
@@ -50,7 +51,8 @@ _ANSWER_LABEL = re.compile(r"(?im)^\W*(assistant|model|bot|ai|response)\W*\Z|\ba
 
 
 def chat_format(tokenizer: Any) -> "ChatFormat":
-    return _cached_format(tokenizer, str(tokenizer.chat_template), len(tokenizer), time.strftime("%F"))
+    templates = tokenizer.chat_template, getattr(tokenizer, "response_template", None)
+    return _cached_format(tokenizer, str(templates), len(tokenizer), time.strftime("%F"))
 
 
 @lru_cache(maxsize=4)
@@ -62,7 +64,8 @@ class ChatFormat:
     """All text here has been through the tokenizer and back, since decoding need not restore it."""
 
     def __init__(self, tokenizer: Any):
-        self.tokenizer = tokenizer
+        # Encoding changes a tokenizer's settings, which another thread may be using.
+        self.tokenizer = copy.deepcopy(tokenizer) if tokenizer.chat_template else tokenizer
         self.special = special_tokens_pattern(tokenizer)
         self.needs_parts = False
         self.needs_parts = not _SLOT.search(self._written(_slots(_PLAIN)))

@@ -51,7 +51,7 @@ class ModelScorer(TextReader):
                 answers = [answer["content"] for answer in self._answers(rollouts, tokenizer, chats, prompt_ids)]
                 columns = [[chat.last_question for chat in chats], answers]
             else:
-                prompts, answers = rollouts.texts(self.model_tokenizer)
+                prompts, answers = rollouts.texts(tokenizer)
                 gap = " " if rollouts.is_encoder_decoder else ""
                 joined = [prompt + gap + answer for prompt, answer in zip(prompts, answers)]
                 columns = [joined if self.form == "joined" else answers]
@@ -103,15 +103,14 @@ class ModelScorer(TextReader):
         format = chat_format(tokenizer)
         # Text that goes on from the prompt's own has to be decoded together with it.
         goes_on = [chat.is_plain or bool(chat.begun) for chat in chats]
-        texts = rollouts.texts(self.model_tokenizer)[1] if any(goes_on) else [""] * len(chats)
-        return [
-            {"role": "assistant", "content": chat.begun + text}
-            if is_joined
-            else format.answer(chat, prompt_ids[index], ids)
-            for chat, is_joined, text, index, ids in zip(
-                chats, goes_on, texts, rollouts.prompt_index.tolist(), rollouts._rows()
-            )
-        ]
+        texts = rollouts.texts(tokenizer)[1] if any(goes_on) else []
+        answers = []
+        for row, (chat, index, ids) in enumerate(zip(chats, rollouts.prompt_index.tolist(), rollouts._rows())):
+            if goes_on[row]:
+                answers.append({"role": "assistant", "content": chat.begun + texts[row]})
+            else:
+                answers.append(format.answer(chat, prompt_ids[index], ids))
+        return answers
 
 
 def _is_conversation(value: Any) -> bool:
