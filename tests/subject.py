@@ -8,10 +8,10 @@ NATIVE = os.environ.get("TEST_SUBJECT") == "transformers"
 if NATIVE:
     sys.modules["adaroll"] = None  # importing it now fails
     from transformers import AdaptiveLogitsWarper, RolloutScorer
-    from transformers.generation.rollout import choose, devices, recent, shared
+    from transformers.generation.rollout import choose, devices, lockstep, recent, shared
 else:
     from adaroll import AdaptiveLogitsWarper, RolloutScorer
     from adaroll.search import devices, recent
-    from adaroll.search.runners import choose, shared
+    from adaroll.search.runners import choose, lockstep, shared
 
-__all__ = ["NATIVE", "AdaptiveLogitsWarper", "RolloutScorer", "choose", "devices", "recent", "shared"]
+__all__ = ["NATIVE", "AdaptiveLogitsWarper", "RolloutScorer", "choose", "devices", "lockstep", "recent", "shared"]

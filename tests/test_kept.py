@@ -100,7 +100,8 @@ def p_value(first, second):
     return chi2_contingency(table).pvalue
 
 
-PACES = {"cpu": devices.CPU, "accelerator": devices.Pace(1024, 1024, 32), "narrow": devices.Pace(300, 1, 1)}
+PACES = {"cpu": devices.CPU, "accelerator": devices.Pace(1024, 1024, 32, 256), "narrow": devices.Pace(300, 1, 1)}
+PACES["no waves"] = devices.Pace(20_000, 20_000, 32, 20_000)
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "bloom"])

@@ -21,11 +21,11 @@ def takes(function: Any, parameter: str) -> bool:
     return found is not None and found.kind is not found.VAR_KEYWORD
 
 
-def decode(model: Any, input_ids: torch.Tensor, kwargs: dict[str, Any], new_tokens: int) -> Any:
+def decode(model: Any, input_ids: torch.Tensor, kwargs: dict[str, Any], new_tokens: int, forward: Any = None) -> Any:
     """Run the last `new_tokens` of `input_ids` through the model as `generate` does."""
     length = new_tokens if kwargs["use_cache"] else None
     inputs = model.prepare_inputs_for_generation(input_ids, next_sequence_length=length, **kwargs)
-    return model(**inputs, return_dict=True)
+    return (forward or model)(**inputs, return_dict=True)
 
 
 def without_router_loss(model: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from jinja2 import meta
 from transformers.utils import chat_template_utils
 
 from .chat import CONTEXT, Chat, Conversation, with_parts
-from .generator import decoded
+from .decoding import decoded
 from .text import is_mistral_common, special_tokens_pattern
 
 # Slots are made of letters, which every tokenizer gives back.

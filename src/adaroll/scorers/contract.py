@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .generator import GeneratorInfo, decoded
+from .decoding import DecodedPrompt, decoded
+from .generator import GeneratorInfo
 
 
 @dataclass(frozen=True)
@@ -52,23 +53,21 @@ class Rollouts:
 
     def texts(self, tokenizer: Any = None, skip_special_tokens: bool = True) -> tuple[list[str], list[str]]:
         """Each row's prompt and continuation. Joined, the two are the decoded whole."""
-        indices = self.prompt_index.tolist()
-        prompt_ids = {index: self.prompt(index) for index in set(indices)}
-        rows, tokenizer = self._rows(), self._tokenizer(tokenizer)
+        indices, rows, tokenizer = self.prompt_index.tolist(), self._rows(), self._tokenizer(tokenizer)
         decode = partial(decoded, tokenizer, skip_special_tokens=skip_special_tokens)
-        prompt_texts = {index: decode(ids) for index, ids in prompt_ids.items()}
+        prompts = {index: self._decoded_prompt(index, decode) for index in set(indices)}
         if self.is_encoder_decoder:
-            return [prompt_texts[index] for index in indices], [decode(row) for row in rows]
+            return [prompts[index].text for index in indices], [decode(row) for row in rows]
+        pairs = [prompts[index].continued(row) for index, row in zip(indices, rows)]
+        return [prompt for prompt, _ in pairs], [continuation for _, continuation in pairs]
 
-        # Decoded alone, a continuation could lose its leading space or the end of a character that the prompt began.
-        prompts, continuations = [], []
-        for index, row in zip(indices, rows):
-            prompt, whole = prompt_texts[index], decode(prompt_ids[index] + row)
-            while not whole.startswith(prompt):
-                prompt = prompt[:-1]
-            prompts.append(prompt)
-            continuations.append(whole[len(prompt) :])
-        return prompts, continuations
+    def _decoded_prompt(self, index: int, decode: "partial[str]") -> DecodedPrompt:
+        """A search decodes each prompt once. It knows it again by its bytes, which are quicker to get than a list."""
+        if self.generator is None or self.prompt_ids is None:
+            return DecodedPrompt(self.prompt(index), decode)
+        row = (each[index].cpu().numpy().tobytes() for each in (self.prompt_ids, self.prompt_mask) if each is not None)
+        key = *decode.args, *decode.keywords.values(), *row
+        return self.generator._once(key, lambda: DecodedPrompt(self.prompt(index), decode))
 
     def prompt(self, index: int) -> list[int]:
         """The token ids of one prompt, without its padding."""

@@ -5,7 +5,7 @@ import itertools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from .text import special_tokens_pattern
 Encoded = tuple[tuple[int, ...], tuple[int, ...]]  # token ids, and their token types
 
 _ESCAPE = "\ue001"  # a private-use character, put inside text that spells a special token so that it spells none
+_TOKEN_BYTES, _FRAME_BYTES = 4, 20  # rough sizes of a token, and of what a template writes around a message
 _settings_lock = threading.Lock()  # a call to a tokenizer first writes its settings into the tokenizer
 
 
@@ -89,9 +90,31 @@ class Encoder:
         ) from refusal
 
     def conversation(self, messages: Conversation, context: dict[str, Any]) -> Encoded:
-        """In the chat template, which stays whole: what does not fit is cut from the oldest messages."""
-        while (excess := len(ids := self._templated(messages, context)) - self.window) > 0:
-            messages = self._shortened(messages, excess)
+        """In the chat template, which stays whole: what does not fit is cut from the oldest messages.
+
+        The cut moves in large steps, so that a growing answer seldom changes the text before it, which is cached.
+        """
+        questions = [place for place, message in enumerate(messages) if message["role"] == "user"] or [0]
+        ends = np.cumsum([0, *(len(text_of(message).encode()) + _FRAME_BYTES for message in messages)])
+        # Where the messages that stay may begin: about every `window` bytes, and at the last question.
+        steps = np.unique(ends[questions] // self.window, return_index=True)[1]
+        cuts = sorted({*np.array(questions)[steps].tolist(), questions[-1]})
+
+        def staying(step: int) -> Conversation:
+            return messages[: questions[0]] + messages[cuts[step] :]
+
+        # The first cut that fits, sought from a guess, so that far too long a text is never tokenized.
+        encoded = cache(lambda step: self._templated(staying(step), context))
+        step = min(int((ends[-1] - ends[cuts] > _TOKEN_BYTES * self.window).sum()), len(cuts) - 1)
+        while step < len(cuts) - 1 and len(encoded(step)) > self.window:
+            step += 1
+        while step > 0 and len(encoded(step)) <= self.window and len(encoded(step - 1)) <= self.window:
+            step -= 1
+
+        ids, shortened, stride = encoded(step), staying(step), max(self.window // 8, 1)
+        while (excess := len(ids) - self.window) > 0:
+            shortened = self._shortened(shortened, -(-excess // stride) * stride)
+            ids = self._templated(shortened, context)
         return tuple(ids), (0,) * len(ids)
 
     def _rendered(self, messages: Conversation, context: dict[str, Any]) -> str:
@@ -142,10 +165,7 @@ class Encoder:
         return self._broken_up(value, _ESCAPE) if isinstance(value, str) else value
 
     def _shortened(self, messages: Conversation, excess: int) -> Conversation:
-        """Without the oldest exchange or, if only one is left, without `excess` tokens of its first text."""
-        questions = [place for place, message in enumerate(messages) if message["role"] == "user"]
-        if len(questions) > 1:
-            return messages[: questions[0]] + messages[questions[1] :]
+        """Without `excess` tokens of the first text."""
         for place, message in enumerate(messages):
             if content := text_of(message):
                 cut = max(len(self.tokenizer.decode(self._ids(content)[:excess])), 1)

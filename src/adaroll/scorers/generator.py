@@ -8,7 +8,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoTokenizer
+
+from .decoding import size_of
 
 # By model and not by name, since a folder can be saved again with another tokenizer.
 _stored_tokenizers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -21,19 +23,6 @@ class Batch:
     offset: int
     total: int | None  # unknown for a stream of prompts
     chats: Sequence[Any] = ()  # each prompt's conversation, or `None`, if a pipeline has them in hand
-
-
-def _size_of(tokenizer: Any) -> int:
-    """Every id that the tokenizer has is below this. Some leave a gap before their special tokens."""
-    return int(max([len(tokenizer) - 1, *tokenizer.all_special_ids])) + 1
-
-
-def decoded(tokenizer: Any, ids: list[int], skip_special_tokens: bool = True) -> str:
-    """An id that has no token, from an embedding that is padded beyond the tokenizer, is no text."""
-    if isinstance(tokenizer, PreTrainedTokenizerBase) and not getattr(tokenizer, "is_fast", False):  # those skip it
-        size = _size_of(tokenizer)
-        ids = [token for token in ids if token < size]
-    return str(tokenizer.decode(ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False))
 
 
 class GeneratorInfo:
@@ -79,7 +68,7 @@ class GeneratorInfo:
 
     @cached_property
     def _size(self) -> int:
-        return _size_of(self.tokenizer)
+        return size_of(self.tokenizer)
 
     @cached_property
     def _is_padded(self) -> bool:

@@ -62,7 +62,7 @@ class KeywordRolloutScorer(TextReader):
             prompt_numbers(rollouts), prompts, continuations, rollouts.finished.tolist()
         ):
             # Special tokens part words and hold none. The prompt's end tells whether the continuation starts a word.
-            before = "" if rollouts.is_encoder_decoder else _normalised(special.sub("\0", prompt)[-8:])
+            before = "" if rollouts.is_encoder_decoder else _normalised(special.sub("\0", prompt[-256:])[-16:])
             text = before + _normalised(special.sub("\0", continuation))
             patterns = self._patterns[index if self._per_prompt else 0]
             credits = [_credit(pattern, text, len(before), finished) for pattern in patterns]

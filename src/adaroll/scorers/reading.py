@@ -9,7 +9,8 @@ import torch
 from .chat import Chat, Conversation, text_of
 from .chat_format import chat_format
 from .contract import Rollouts, check_flags
-from .generator import GeneratorInfo, decoded
+from .decoding import decoded
+from .generator import GeneratorInfo
 from .text import TextReader, check_one_per_prompt
 from .text_model import TextModel
 
@@ -39,7 +40,7 @@ class ModelScorer(TextReader):
         encoder, indices = self._model.encoder, rollouts.prompt_index.tolist()
         generator, offset = rollouts.generator, rollouts.prompt_offset
         tokenizer = rollouts._tokenizer(self.model_tokenizer)
-        prompt_ids = {index: rollouts.prompt(index) for index in set(indices)}
+        prompt_ids = {index: [] if self.form == "continuation" else rollouts.prompt(index) for index in set(indices)}
         by_prompt = {index: self._chat(generator, index, offset, ids) for index, ids in prompt_ids.items()}
         chats = [by_prompt[index] for index in indices]
 
@@ -53,8 +54,8 @@ class ModelScorer(TextReader):
             else:
                 prompts, answers = rollouts.texts(tokenizer)
                 gap = " " if rollouts.is_encoder_decoder else ""
-                joined = [prompt + gap + answer for prompt, answer in zip(prompts, answers)]
-                columns = [joined if self.form == "joined" else answers]
+                joined = (prompt + gap + answer for prompt, answer in zip(prompts, answers))
+                columns = [list(joined) if self.form == "joined" else answers]
             rows = [
                 encoder.windows(texts, answer) if in_windows and len(row[0]) == encoder.window else [row]
                 for row, texts, answer in zip(encoder.texts(*columns), zip(*columns), answers)

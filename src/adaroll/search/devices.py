@@ -13,10 +13,11 @@ class Pace:
     max_rows: int  # a wider pass is no faster for each row
     free_rows: int  # up to this width, a pass costs mostly its fixed work
     passes_per_read: int  # the most passes in a row before the host reads their results
+    idle_rows: int = 0  # up to this width, leaving rows out of a pass saves nothing
 
 
 CPU = Pace(max_rows=128, free_rows=32, passes_per_read=1)
-ACCELERATOR = Pace(max_rows=1024, free_rows=256, passes_per_read=32)
+ACCELERATOR = Pace(max_rows=1024, free_rows=256, passes_per_read=32, idle_rows=256)
 
 
 def pace_of(device: torch.device) -> Pace:

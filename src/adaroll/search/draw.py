@@ -38,7 +38,9 @@ class Sampler:
         deepest = extender.deepest[tree.prompt[nodes]]
         while depth < goal and len(rows := (~tree.ended[nodes] & ~stuck).nonzero()[0]):
             # Identical rows can be merged only between runs, which is worth a host read if rows are not free.
-            is_short = depth == 0 or len(rows) > extender.free_rows or self.observer is not None
+            is_short = (
+                depth == 0 or len(rows) > max(extender.free_rows, extender.idle_rows) or self.observer is not None
+            )
             passes = 1 if is_short else min(extender.passes_per_read, goal - depth, deepest[rows].min() - depth)
             nodes[rows], added, stuck[rows] = self._run(nodes[rows], passes)
             log_probs[rows] += added
@@ -49,10 +51,11 @@ class Sampler:
     def _run(self, nodes: np.ndarray, passes: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """`passes` tokens for each row. The host reads once, at the end."""
         tree, device = self.tree, self.extender.device
-        starts, source = np.unique(nodes, return_inverse=True) if passes == 1 else (nodes, np.arange(len(nodes)))
+        is_first_token = tree.depth[nodes[0]] == 0
+        merges = is_first_token or passes == 1 and not self.runner.runs_all_rows
+        starts, source = np.unique(nodes, return_inverse=True) if merges else (nodes, np.arange(len(nodes)))
         copy = _count_of_earlier_equals(source)
         cells, copies = tuple(upload(np.array([source, copy]), device)), int(copy.max()) + 1
-        is_first_token = tree.depth[nodes[0]] == 0
 
         if not is_first_token:
             self.runner.start(starts, [len(starts)] * passes)

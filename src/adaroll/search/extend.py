@@ -27,6 +27,7 @@ class Extender:
         self.deepest = deepest
         self.device = processors.prompt_ids.device
         self.free_rows = pace.free_rows
+        self.idle_rows = runner.max_rows if runner.runs_all_rows else pace.idle_rows
         self.recent: RecentLogits | None = None
         # Between two reads, rows that have ended run on. A user's code must not see those, and only the host can tell.
         self.passes_per_read = 1 if processors.has_callback or endings.by_text else pace.passes_per_read

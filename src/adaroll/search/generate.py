@@ -15,7 +15,7 @@ from .judge import Judge, blank_rollouts
 from .output import Recorder
 from .rules import Endings, Processors
 from .runners.caches import restored_on_error
-from .runners.choose import choose_runner
+from .runners.choose import Needs, choose_runner, steady_shapes
 from .runners.positions import deepest_nodes
 from .runners.rows import Rows
 from .settings import Settings, check_contrastive, check_length, check_streaming, check_unread, ended_on_error
@@ -46,7 +46,7 @@ def rollout_search(
     settings = Settings.of(generation_config)
     prompt_ids = input_ids[:: settings.rows_per_prompt]
     keeps = settings.keep_rollouts
-    tracer = Tracer() if settings.output_trace else None
+    tracer = Tracer(model) if settings.output_trace else None
     endings = Endings(stopping_criteria, prompt_ids, keeps, tracer)
     settings = replace(settings, rollout_length=min(settings.rollout_length, endings.max_new_tokens))
     batch = pipeline_batch or Batch(offset=0, total=len(prompt_ids))
@@ -57,7 +57,7 @@ def rollout_search(
     with (
         _call(streamer, model_kwargs),
         generator._searching(batch, [blank.prompt(index) for index in range(len(prompt_ids))]),
-        tracer.counting(model) if tracer else nullcontext(),
+        tracer.counting() if tracer else nullcontext(),
     ):
         processors = Processors(logits_processor, prompt_ids, settings.prepared_beams, settings.rows_per_prompt, keeps)
         if streamer is not None:
@@ -66,12 +66,15 @@ def rollout_search(
         check_length(model, input_ids, model_kwargs, endings.max_new_tokens)
         check_unread(model, generation_config, model_kwargs)
 
+        compiled = _compiled_call(model, generation_config, model_kwargs, tracer) if keeps else None
         prompts = Rows.prefill(model, input_ids, generation_config, model_kwargs, settings.rows_per_prompt)
         fan_out = 0 if keeps else min(settings.branching_factor, prompts.logits.shape[1], _MAX_FAN_OUT)
         tree = Tree(len(prompt_ids), fan_out)
         recorder = Recorder(prompts, tree, generation_config, model_kwargs, streamer, tracer)
         judge = Judge(roll_out_scorer, tree, blank, recorder.pad, tracer)
-        with _extender(recorder, processors, endings, settings.texts_per_prompt, settings.rollout_length) as extender:
+        sizes = endings.max_new_tokens, settings.texts_per_prompt, settings.rollout_length
+        needs = Needs(*sizes, recorder.wants_internals, in_lockstep=keeps, compiled=compiled)
+        with _extender(recorder, processors, endings, needs) as extender:
             strategy = KeptRolloutSearch if keeps else GreedyRolloutSearch
             results = strategy(settings, extender, judge, recorder).run()
         trace = tracer.finish(tree, results.nodes, extender, judge.scored) if tracer else None
@@ -98,7 +101,9 @@ def contrastive_search(
         prompts = Rows.prefill(model, input_ids, config, {**model_kwargs, "output_hidden_states": True}, copies=1)
         recorder = Recorder(prompts, Tree(len(input_ids), fan_out=0), config, model_kwargs, streamer)
         processors = Processors(logits_processor, input_ids, num_beams=1, rows_per_prompt=1)
-        with _extender(recorder, processors, Endings(stopping_criteria, input_ids), config.top_k, 0) as extender:
+        endings = Endings(stopping_criteria, input_ids)
+        needs = Needs(endings.max_new_tokens, texts=config.top_k, lookahead=0, internals=recorder.wants_internals)
+        with _extender(recorder, processors, endings, needs) as extender:
             padding = None if mask is None else mask == 0
             sequences = contrastive_steps(config.penalty_alpha, config.top_k, padding, extender, recorder)
         return recorder.plain_output(sequences)
@@ -113,12 +118,19 @@ def _call(streamer: Any, model_kwargs: dict[str, Any]) -> Iterator[None]:
         streamer.end()
 
 
+def _compiled_call(model: Any, config: Any, model_kwargs: dict[str, Any], tracer: Tracer | None) -> Any:
+    """What `generate`'s own sampling would run each pass with, if that is compiled."""
+    if not model._valid_auto_compile_criteria(model_kwargs, config):
+        return None
+    steady_shapes(model, model_kwargs["cache"], config)
+    forward = model.get_compiled_call(config.compile_config)
+    return tracer.counted(forward) if tracer else forward
+
+
 @contextmanager
-def _extender(
-    recorder: Recorder, processors: Processors, endings: Endings, texts: int, lookahead: int
-) -> Iterator[Extender]:
+def _extender(recorder: Recorder, processors: Processors, endings: Endings, needs: Needs) -> Iterator[Extender]:
     prompts, tree = recorder.prompts, recorder.tree
     deepest = deepest_nodes(prompts, endings.max_new_tokens)
-    runner = choose_runner(prompts, tree, endings.max_new_tokens, texts, lookahead, recorder.wants_internals)
+    runner = choose_runner(prompts, tree, needs)
     with closing(runner):
         yield Extender(tree, runner, processors, endings, deepest, pace_of(prompts.model.device))

@@ -12,6 +12,7 @@ from transformers import GenerationMixin, StaticLayer
 
 from ..scorers.contract import RolloutScorer, check_flags, check_integer, check_settings
 from ..scorers.generator import GeneratorInfo
+from .runners.caches import decoder_layers
 from .runners.positions import fixed_rotary_length
 from .runners.rows import ROW_INPUTS
 from .sampling import choice
@@ -234,6 +235,6 @@ def check_contrastive(model: Any, config: Any, options: dict[str, Any]) -> None:
     check_forkable(model, options, option="penalty_alpha")
     if (passed := options.get("cache")) is not None and passed.get_seq_length():
         raise conflict("a filled cache, which holds no hidden states", "Pass the whole text.", option="penalty_alpha")
-    layers = getattr(passed, "layers", ())
+    layers = decoder_layers(passed)
     if any(type(layer) is StaticLayer and layer.max_cache_len < config.max_length for layer in layers):
         raise conflict("a static cache that has no room for the last token", "Enlarge it.", option="penalty_alpha")

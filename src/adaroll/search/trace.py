@@ -73,29 +73,43 @@ def _line(candidate: dict[str, Any], tokenizer: Any) -> str:
 class Tracer:
     """Fills a `Trace` while a search runs."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: Any):
+        self.model = model
+        self.thread = threading.get_ident()
         self.trace = Trace()
         self.step = 0
-        self.is_counting = True
         self.stopped_by: dict[tuple[int, ...], str] = {}  # by prompt and continuation
 
-    def counting(self, model: Any) -> Any:
-        """A context in which this thread's passes of the model are counted."""
-        thread = threading.get_ident()
-
-        def count(module: Any, args: Any, kwargs: Any = None) -> None:
-            if threading.get_ident() == thread and self.is_counting:
-                inputs = [*map(kwargs.get, ("decoder_input_ids", "input_ids", "inputs_embeds")), *args]
-                self.trace.passes += 1
-                self.trace.tokens += next(each for each in inputs if each is not None).shape[:2].numel()
-
-        return model.register_forward_pre_hook(count, with_kwargs=True)
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        """Inside, this thread's passes of the model are counted."""
+        self.hook = self.model.register_forward_pre_hook(self._count, with_kwargs=True)
+        try:
+            yield
+        finally:
+            self.hook.remove()
 
     @contextmanager
     def not_counting(self) -> Iterator[None]:
-        self.is_counting = False
+        self.hook.remove()
         yield
-        self.is_counting = True
+        self.hook = self.model.register_forward_pre_hook(self._count, with_kwargs=True)
+
+    def counted(self, compiled: Any) -> Any:
+        """The compiled call, counted from outside. The hook would be compiled into it."""
+
+        def call(**inputs: Any) -> Any:
+            self._count(self.model, (), inputs)
+            with self.not_counting():
+                return compiled(**inputs)
+
+        return call
+
+    def _count(self, model: Any, args: Any, kwargs: Any = None) -> None:
+        if threading.get_ident() == self.thread:
+            inputs = [*map(kwargs.get, ("decoder_input_ids", "input_ids", "inputs_embeds")), *args]
+            self.trace.passes += 1
+            self.trace.tokens += next(each for each in inputs if each is not None).shape[:2].numel()
 
     def watched(self, criterion: Any) -> Any:
         """A stopping criterion that does the same, and notes the texts that it stops."""

@@ -30,6 +30,7 @@ class Tree:
         self._children: dict[int, int] = {}  # by `_edges`
         self._free = np.zeros(0, np.int64)
         self._last_serial = 0
+        self._trunks = np.zeros((num_prompts, 1), np.int64)  # (prompts, depth): one path that `keep` has kept
         self.roots = self._allocate(num_prompts)
         self.prompt[self.roots] = np.arange(num_prompts)
 
@@ -67,14 +68,19 @@ class Tree:
 
     def paths(self, nodes: np.ndarray) -> np.ndarray:
         """The nodes from each root's child down to each node, shape (n, greatest depth), padded with `NONE`."""
-        depths = self.depth[nodes]
+        prompts, depths = self.prompt[nodes], self.depth[nodes]
         longest = depths.max(initial=0)
-        ancestors = np.zeros((longest + 1, len(nodes)), np.int64)  # row k is k steps up, and the last stays NONE
-        for steps in range(longest):
-            ancestors[steps] = nodes
-            nodes = self.parent[nodes]
-        steps_up = np.maximum(depths[:, None] - 1 - np.arange(longest), -1)
-        return ancestors[steps_up, np.arange(len(depths))[:, None]]
+        if longest >= self._trunks.shape[1]:
+            self._trunks = np.pad(self._trunks, ((0, 0), (0, longest + 1)))
+        paths = self._trunks[prompts, : longest + 1]
+        paths[np.arange(longest + 1) > depths[:, None]] = NONE
+        # Walk up only until every path has joined its prompt's trunk.
+        rows = np.arange(len(nodes))
+        while (is_off := (paths[rows, depths] != nodes) & (depths > 0)).any():
+            rows, nodes, depths = rows[is_off], nodes[is_off], depths[is_off]
+            paths[rows, depths] = nodes
+            nodes, depths = self.parent[nodes], depths - 1
+        return paths[:, 1:]
 
     def continuations(self, nodes: np.ndarray, length: int = 0, fill: int = 0) -> np.ndarray:
         """Each node's tokens, filled up to `length` or to the longest."""
@@ -98,7 +104,13 @@ class Tree:
         for start, end in zip(bounds, bounds[1:]):
             level = below[start:end]
             kept[level] |= kept[self.parent[level]]
-        kept[self.paths(np.concatenate([subtrees, others]))] = True
+        tips = np.concatenate([subtrees, others])
+        paths = self.paths(tips)
+        kept[paths] = True
+        self._trunks[:] = NONE
+        deepest_first = np.argsort(-self.depth[tips], kind="stable")
+        prompts, firsts = np.unique(self.prompt[tips[deepest_first]], return_index=True)
+        self._trunks[prompts, 1 : paths.shape[1] + 1] = paths[deepest_first[firsts]]
         kept[self.roots] = True
         kept[NONE] = True
 
@@ -109,8 +121,8 @@ class Tree:
         orphaned = ~kept[self.greedy_child]
         self.expanded[orphaned] = False
         self.greedy_child[orphaned] = NONE
-        children = np.flatnonzero(kept & (self.depth > 0))
-        self._children = dict(zip(_edges(self.parent[children], self.token[children]).tolist(), children.tolist()))
+        for edge in _edges(self.parent[freed], self.token[freed]).tolist():
+            del self._children[edge]
 
     def _allocate(self, count: int) -> np.ndarray:
         if count > len(self._free):

@@ -14,7 +14,7 @@ def is_callers(cache: Any) -> bool:
 
 
 def is_recurrent(cache: Any) -> bool:
-    return any(hasattr(layer, "recurrent_states") for layer in getattr(cache, "layers", ()))
+    return any(hasattr(layer, "recurrent_states") for layer in decoder_layers(cache))
 
 
 @contextmanager
@@ -35,6 +35,27 @@ def fork_cache(cache: Any, index: torch.Tensor) -> Any:
     forked = mapped(cache, lambda tensor: tensor)
     forked.reorder_cache(index)
     return mapped(forked, lambda tensor: tensor.clone() if id(tensor) in shared else tensor)
+
+
+def decoder_layers(cache: Any) -> list[Any]:
+    """Without those of cross-attention."""
+    return getattr(getattr(cache, "self_attention_cache", cache), "layers", [])
+
+
+def copy_rows(cache: Any, sources: torch.Tensor, targets: torch.Tensor, tokens: slice) -> None:
+    """In place. A layer that holds each token at its position copies only `tokens`, and any other its whole state."""
+    for layer in decoder_layers(cache):
+        states = tensors_of([getattr(layer, name, None) for name in ("conv_states", "recurrent_states")])
+        if getattr(layer, "keys", None) is not None:
+            states += [each if layer.is_sliding else each[:, :, tokens] for each in (layer.keys, layer.values)]
+        for state in states:
+            state[targets.to(state.device)] = state[sources.to(state.device)]
+
+
+def mark_addresses(cache: Any) -> None:
+    """Tell the compiler that a fork of a static cache stays where it is, as the original did."""
+    for tensor in tensors_of(cache) if cache.is_compileable else ():
+        torch._dynamo.mark_static_address(tensor)
 
 
 def tensors_of(cache: Any) -> list[torch.Tensor]:

@@ -1,13 +1,16 @@
 """The one place that chooses a runner."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from transformers import cache_utils
 
 from ..devices import free_bytes, pace_of
 from ..tree import Tree
+from .caches import decoder_layers, is_callers, tensors_of
 from .forked import ForkedRunner
-from .positions import fixed_rotary_length
+from .lockstep import LockstepRunner
+from .positions import deepest_nodes, fixed_rotary_length
 from .protocol import Runner
 from .rows import Rows
 from .shared import SharedRunner
@@ -24,20 +27,73 @@ WRAPPER_TYPES = frozenset({"gemma3", "gemma4", "mistral3"})
 
 _PLAIN_INPUTS = set("attention_mask inputs_embeds logits_to_keep output_hidden_states position_ids use_cache".split())
 _PLAIN_INPUTS |= {"output_router_logits"}
-_MAX_SHARED_TEXTS = 64  # for one prompt. Each row attends to the slots of all, which for more costs more than it saves
+# The layers whose whole state `copy_rows` knows.
+_ROW_LAYERS = {"DummyLayer", "LinearAttentionLayer"}
+_ROW_LAYERS |= {f"{kind}{window}Layer" for kind in ("Dynamic", "Static") for window in ("", "SlidingWindow")}
+_ROW_LAYERS |= {f"LinearAttentionAnd{kind}AttentionLayer" for kind in ("Full", "SlidingWindow", "StaticFull")}
+_SHARED_TEXTS = 64  # for one prompt. So many are worth sharing a cache for, however short the prompt
 _CPU_LOGITS_BYTES = 64 << 20  # for one pass. Processors make several copies
 
 
-def choose_runner(
-    prompts: Rows, tree: Tree, max_new_tokens: int, texts: int, lookahead: int, needs_internals: bool
-) -> Runner:
-    """For a search that keeps `texts` texts for each prompt, and looks `lookahead` tokens beyond them."""
-    device = prompts.model.device
+@dataclass(frozen=True)
+class Needs:
+    """What a search will ask of its runner."""
+
+    max_new_tokens: int
+    texts: int  # that it keeps for each prompt
+    lookahead: int  # tokens that it runs beyond them
+    internals: bool
+    in_lockstep: bool = False  # it can grow all its texts together, and never go back
+    compiled: Any = None  # the model's compiled call, if it should use that
+
+
+def choose_runner(prompts: Rows, tree: Tree, needs: Needs) -> Runner:
+    device, pace = prompts.model.device, pace_of(prompts.model.device)
     logits_bytes = _CPU_LOGITS_BYTES if device.type == "cpu" else free_bytes(device, prompts.model) // 16
-    max_rows = max(min(pace_of(device).max_rows, logits_bytes // prompts.logits[0].nbytes), 1)
-    if texts <= _MAX_SHARED_TEXTS and not needs_internals and can_share(prompts, max_new_tokens):
-        return SharedRunner(prompts, tree, max_rows, max_new_tokens, 2 * texts * (lookahead + 1))
+    max_rows = max(min(pace.max_rows, logits_bytes // prompts.logits[0].nbytes), 1)
+    if not needs.internals and _pays_to_share(prompts, needs) and can_share(prompts, needs.max_new_tokens):
+        return SharedRunner(prompts, tree, max_rows, needs.max_new_tokens, 2 * needs.texts * (needs.lookahead + 1))
+
+    count = len(prompts.ids) * needs.texts
+    are_rows_free = count <= (max_rows if needs.compiled else min(max_rows, pace.idle_rows))
+    if needs.in_lockstep and are_rows_free and _fits_lockstep(prompts, count, needs.max_new_tokens):
+        return LockstepRunner(prompts, tree, needs.texts, needs.max_new_tokens, needs.compiled)
     return ForkedRunner(prompts, tree, max_rows)
+
+
+def _pays_to_share(prompts: Rows, needs: Needs) -> bool:
+    """Each row attends to the new tokens of all its prompt's texts, which a long prompt makes up for."""
+    if needs.texts <= _SHARED_TEXTS or prompts.cache is None:
+        return True
+    return (needs.texts - _SHARED_TEXTS) * needs.max_new_tokens <= _SHARED_TEXTS * int(prompts.cache.get_seq_length())
+
+
+def _fits_lockstep(prompts: Rows, count: int, max_new_tokens: int) -> bool:
+    """Whether `count` rows fit in memory, can be copied in place, and all have positions up to the length limit."""
+    layers = decoder_layers(prompts.cache)
+    return (
+        {type(layer).__name__ for layer in layers or [None]} <= _ROW_LAYERS
+        and not getattr(getattr(prompts.cache, "self_attention_cache", prompts.cache), "offloading", False)
+        and all(count * size <= free_bytes(at, prompts.model) // 2 for at, size in prompts.bytes_per_row().items())
+        and bool((deepest_nodes(prompts, max_new_tokens) == max_new_tokens).all())
+    )
+
+
+def steady_shapes(model: Any, cache: Any, config: Any) -> None:
+    """Resize the static cache that `generate` has just made, so that later calls and passes compile no new shape."""
+    layers = decoder_layers(cache)
+    if is_callers(cache) or any(each.ndim for each in tensors_of(layers)):  # it is allocated already
+        return
+    length = model._previous_max_cache_length
+    if length != config.max_cache_len:  # up to 256, 384, 512, 768, 1024 and so on
+        step = max(1 << max(length.bit_length() - 2, 0), 128)
+        length = max(-(-length // step) * step, 256)
+    for place, layer in enumerate(layers):
+        # A sliding layer counts its tokens in Python. These models' masks hold the window without it.
+        if type(layer) is cache_utils.StaticSlidingWindowLayer and takes_tree_mask(model):
+            layers[place] = cache_utils.StaticLayer(length)
+        elif isinstance(layer, cache_utils.StaticLayer) and not layer.is_sliding:
+            layer.max_cache_len = length
 
 
 def takes_tree_mask(model: Any) -> bool:

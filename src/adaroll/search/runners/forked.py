@@ -35,6 +35,7 @@ class ForkedRunner:
     """Holds the committed nodes and those of the last pass. A run's nodes are all children of the one or the other."""
 
     remembers = False
+    runs_all_rows = False
 
     def __init__(self, prompts: Rows, tree: Tree, max_rows: int):
         self.tree = tree

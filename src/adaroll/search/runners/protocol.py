@@ -14,6 +14,7 @@ class Runner(Protocol):
     """
 
     remembers: bool  # whether it can go on from any node that has run, or only from its last pass and `commit`
+    runs_all_rows: bool  # whether a pass has `max_rows` rows, however few are asked for
 
     @property
     def max_rows(self) -> int:

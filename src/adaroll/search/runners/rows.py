@@ -46,18 +46,15 @@ class Rows:
             return _RereadRows(model, ids, config, kwargs).select(first).reread()
 
         # A cache that is already filled or allocated for the repeated rows has to see them all.
-        stored = tensors_of(rows.cache)
-        repeated = copies > 1 and (
-            config.cache_implementation or any(len(t) == len(ids) for t in stored if t.ndim > 2)
-        )
+        repeated = copies > 1 and any(len(each) == len(ids) for each in tensors_of(rows.cache) if each.ndim > 2)
         if not repeated:
             rows = rows._select_inputs(first)
         rows._absorb(model._prefill(rows.ids, config, rows.kwargs))
-        if not repeated:
-            return rows
-        prompts = rows.select(first)
-        prompts.outputs = type(rows.outputs)(logits=rows.outputs.logits[first.cpu()], **rows.internals(first.cpu()))
-        prompts.repeated = rows if is_callers(rows.cache) else None
+        prompts = rows.select(first) if repeated else rows
+        prompts.repeated = rows if repeated and is_callers(rows.cache) else None
+        # Copies, since these are read after later passes, and a CUDA graph overwrites its outputs.
+        index = first.cpu() if repeated else torch.arange(len(first), device="cpu")
+        prompts.outputs = type(rows.outputs)(logits=rows.outputs.logits[index, -1:], **rows.internals(index))
         return prompts
 
     @property
@@ -95,10 +92,10 @@ class Rows:
             rows.kwargs = {name: forked if value is cache else value for name, value in rows.kwargs.items()}
         return rows
 
-    def step(self, tokens: torch.Tensor) -> None:
-        """Append one token to each row."""
+    def step(self, tokens: torch.Tensor, forward: Any = None) -> None:
+        """Append one token to each row. `forward` stands in for the model's own call."""
         self.ids = torch.cat([self.ids, tokens[:, None]], dim=1)
-        self._absorb(calls.decode(self.model, self.ids, self.kwargs, new_tokens=1))
+        self._absorb(calls.decode(self.model, self.ids, self.kwargs, 1, forward))
 
     def cache_after(self, index: torch.Tensor, tokens: torch.Tensor) -> Any:
         """The cache of the rows at `index` once they have read `tokens`, shape (n, length). It uses these rows up.
@@ -176,7 +173,7 @@ class _RereadRows(Rows):
         inputs = self._select_inputs(index)
         return _RereadRows(self.model, inputs.ids, self.config, inputs.kwargs)
 
-    def step(self, tokens: torch.Tensor) -> None:
+    def step(self, tokens: torch.Tensor, forward: Any = None) -> None:
         self.ids = torch.cat([self.ids, tokens[:, None]], dim=1)
         self.reread()
 

@@ -23,6 +23,7 @@ class SharedRunner:
     """
 
     remembers = True
+    runs_all_rows = False
 
     def __init__(self, prompts: Rows, tree: Tree, max_rows: int, max_new_tokens: int, lookahead_slots: int):
         self.model = prompts.model

@@ -39,7 +39,7 @@ class KeptRolloutSearch:
         self.judge = judge
         self.recorder = recorder
         self.tree = extender.tree
-        self.free_rows = extender.free_rows
+        self.free_rows, self.idle_rows = extender.free_rows, extender.idle_rows
         self.steps = DrawnSteps(recorder) if recorder.wants_steps else None
         self.sampler = Sampler(extender, recorder.prompts, self.steps.add if self.steps else None)
 
@@ -77,20 +77,28 @@ class KeptRolloutSearch:
 
     def _draw(self, is_open: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Draw and score, in waves if the scorer has a bound. Returns which rows were drawn, and which count."""
+        # While rows are free, all grow at once, and only their scoring comes in waves.
+        are_rows_free = is_open.sum() <= self.idle_rows
+        grown = self.rows.copy()
+        if are_rows_free:
+            grown[is_open] = self._grown(grown[is_open])
+
         drawn = np.zeros_like(is_open)
         counted = is_open
         size = self.settings.num_beams + self.spare if self.judge.ceiling < math.inf else is_open.sum(1)
         while (waiting := counted & ~drawn).any():
             wave = waiting & (waiting.cumsum(1) <= size[:, None])
-            self._draw_rows(*wave.nonzero())
+            rows = grown[wave] if are_rows_free else self._grown(grown[wave])
+            rows["score"] = self.judge(rows["node"], ending=rows["finished"])
+            self.rows[wave] = rows
             drawn |= wave
             counted = is_open & self._before_the_cut(drawn)
             size = np.maximum(drawn.sum(1), self.free_rows // waiting.any(1).sum())
         self.spare = 2 * (drawn & ~self.judge.is_best(self.rows["score"])).sum(1)  # twice the rows that fell short
         return drawn, counted
 
-    def _draw_rows(self, searches: np.ndarray, places: np.ndarray) -> None:
-        rows = self.rows[searches, places]
+    def _grown(self, rows: np.ndarray) -> np.ndarray:
+        """These rows, each with a rollout added in place."""
         chunks = math.ceil(len(rows) / self.sampler.runner.max_rows)
         for chunk in np.array_split(rows, chunks):  # views of `rows`
             nodes, log_probs, stuck = self.sampler.draw(chunk["node"], self.settings.rollout_length)
@@ -99,8 +107,7 @@ class KeptRolloutSearch:
             chunk["node"] = nodes
             chunk["log_prob"] += log_probs
             chunk["finished"] = self.tree.ended[nodes] | stuck
-        rows["score"] = self.judge(rows["node"], ending=rows["finished"])
-        self.rows[searches, places] = rows
+        return rows
 
     def _before_the_cut(self, drawn: np.ndarray) -> np.ndarray:
         """The places up to the B-th unfinished row at `max_score`, or to the first finished one."""
