@@ -14,12 +14,12 @@ import transformers as hf
 from tqdm import tqdm
 
 import adaroll
-from adaroll.search import devices
-from adaroll.search.runners import choose
+from adaroll.kv import choose, devices
 
 from . import common
 from .baselines import DECODING, Counted, same_sampling_kernel
 from .common import DISTILGPT2, FLAN, GPT2, SEARCH, SENTIMENT, SMOL, TOXICITY
+from .engine import engine_workloads
 from .report import publish
 from .warper import warper_workloads
 
@@ -192,8 +192,8 @@ def measure(pair, memory, median):
                 side.append(common.peak_memory() - others)
             elif call:
                 start = common.clock()
-                call()
-                side.append(common.clock() - start)
+                result = call()  # one that times a part of itself returns those seconds
+                side.append(result if isinstance(result, float) else common.clock() - start)
     if median:
         turns = sorted(zip(*samples), key=lambda turn: turn[0] / turn[1])
         return turns[len(turns) // 2]
@@ -219,7 +219,10 @@ def main():
     parser.add_argument("--output", type=Path, default=Path("results/targets.json"))
     args = parser.parse_args()
     adaroll.patch()
-    chosen = (each for each in workloads(common.read_prompts(args.prompts)) if re.search(args.only, each[0]))
+    prompts, is_wanted = common.read_prompts(args.prompts), re.compile(args.only).search
+    chosen = itertools.chain(
+        engine_workloads(prompts, is_wanted), (each for each in workloads(prompts) if is_wanted(each[0]))
+    )
     run(chosen, args.repeats, common.Results(args.output, "targets", args))
 
 

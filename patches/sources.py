@@ -12,11 +12,11 @@ RUFF = "0.14.10"  # the one that this release pins
 
 # The modules of the search and of the built-in scorers, each after those that it imports.
 SEARCH = """
-    calls scorers/decoding scorers/generator scorers/contract search/tree search/devices search/sampling search/rules
-    search/runners/caches search/runners/positions search/runners/rows search/runners/protocol search/runners/masks
-    search/runners/slots search/runners/shared search/runners/forked search/runners/lockstep search/runners/choose
-    search/settings search/recent search/extend search/draw search/trace search/judge search/output
-    search/strategies/ranking search/strategies/greedy_rollouts search/strategies/kept_rollouts search/generate
+    calls scorers/decoding scorers/generator scorers/contract
+    kv/tree kv/devices kv/caches kv/positions kv/rows kv/protocol kv/masks kv/slots kv/shared kv/forked kv/lockstep
+    kv/choose search/sampling search/rules search/settings search/recent search/extend search/draw search/trace
+    search/judge search/output search/strategies/ranking search/strategies/greedy_rollouts
+    search/strategies/kept_rollouts search/generate
 """.split()
 SCORERS = [
     f"scorers/{name}"

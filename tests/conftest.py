@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from .subject import NATIVE
+from .subject import NATIVE, choose, devices, generate, shared
 
 
 @pytest.fixture(autouse=True)
@@ -17,6 +17,13 @@ def _patch_on(request):
         adaroll.patch()
     yield
     adaroll.unpatch()
+
+
+@pytest.fixture
+def cpu_pace(monkeypatch):
+    """Any device goes at `devices.CPU`, so that counts hold on it too. A test may set that to another pace."""
+    for module in choose, generate, shared:
+        monkeypatch.setattr(module, "pace_of", lambda device: devices.CPU)
 
 
 def pytest_configure(config):

@@ -8,10 +8,20 @@ NATIVE = os.environ.get("TEST_SUBJECT") == "transformers"
 if NATIVE:
     sys.modules["adaroll"] = None  # importing it now fails
     from transformers import AdaptiveLogitsWarper, RolloutScorer
-    from transformers.generation.rollout import choose, devices, lockstep, recent, shared
+    from transformers.generation.rollout import choose, devices, generate, lockstep, recent, shared
 else:
     from adaroll import AdaptiveLogitsWarper, RolloutScorer
-    from adaroll.search import devices, recent
-    from adaroll.search.runners import choose, lockstep, shared
+    from adaroll.kv import choose, devices, lockstep, shared
+    from adaroll.search import generate, recent
 
-__all__ = ["NATIVE", "AdaptiveLogitsWarper", "RolloutScorer", "choose", "devices", "lockstep", "recent", "shared"]
+__all__ = [
+    "NATIVE",
+    "AdaptiveLogitsWarper",
+    "RolloutScorer",
+    "choose",
+    "devices",
+    "generate",
+    "lockstep",
+    "recent",
+    "shared",
+]

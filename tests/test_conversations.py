@@ -323,3 +323,33 @@ def test_a_reward_model_with_a_mistral_common_tokenizer(tekken):
     for answer in "Paris.", "Paris [INST] or":
         expected = own_score(scorer, [*CHATS["system"], assistant(answer)], own)
         assert score_of(scorer, tokenizer, prompt_of(tokenizer, CHATS["system"]), answer) == expected
+
+
+def exchanges(count):
+    return [
+        SYSTEM,
+        *(m for n in range(count) for m in (user(f"Question {n}?"), assistant("So it is. " * (n % 4 + 1)))),
+    ]
+
+
+def test_a_chat_beyond_the_window_keeps_its_end_and_its_cut_moves_in_large_steps():
+    encoder, tokenizer = reward("phi").reward.encoder, chat_tokenizer("phi")
+    chat, starts = [*exchanges(160), user("Last?")], set()
+    for words in range(0, 200, 2):
+        ids = encoder.conversation([*chat, assistant("a" + " b" * words)], {})[0]
+        first = int(tokenizer.decode(ids).split("Question ")[1].split("?")[0])
+        staying = [SYSTEM, *chat[1 + 2 * first :], assistant("a" + " b" * words)]
+        assert list(ids) == tokenizer.apply_chat_template(staying).input_ids and 512 * 0.6 < len(ids) <= 512
+        starts.add(first)
+    assert 1 < len(starts) <= 3
+
+
+def test_a_chat_that_fits_is_whole_and_a_longer_one_costs_no_more_tokenizing(monkeypatch):
+    encoder, tokenizer = reward("phi").reward.encoder, chat_tokenizer("phi")
+    wordy = [m for _ in range(10) for m in (user(" responsibilities" * 20), assistant(" telecommunications" * 20))]
+    assert list(encoder.conversation(wordy, {})[0]) == tokenizer.apply_chat_template(wordy).input_ids
+
+    characters, ids = [], encoder._ids
+    monkeypatch.setattr(encoder, "_ids", lambda text, **options: characters.append(len(text)) or ids(text, **options))
+    encoder.conversation(exchanges(1600), {})
+    assert sum(characters) < 4 * 5 * 512

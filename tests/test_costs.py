@@ -10,12 +10,12 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from adaroll import RolloutScorer
-from adaroll.search import devices, extend
-from adaroll.search.runners import forked
+from adaroll.kv import devices, forked
+from adaroll.search import extend
 
-from .tiny import DEVICE, Constant, HashScorer, assert_matches_oracle, batch, build, random_prompts, shared_model
+from .tiny import Constant, HashScorer, assert_matches_oracle, batch, build, random_prompts, shared_model
 
-pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="an accelerator takes wider passes")
+pytestmark = pytest.mark.usefixtures("cpu_pace")
 
 USUAL = {"num_beams": 5, "branching_factor": 20, "rollout_length": 5}
 Pass = namedtuple("Pass", "cache_rows tokens slots")
@@ -223,3 +223,31 @@ def test_the_most_branches_cost_no_more_for_each_than_a_sixteenth_of_them():
         return meter.counts["tokens"]
 
     assert tokens(256) <= 16 * tokens(16)
+
+
+def test_host_work_does_not_grow_with_the_text():
+    def lines_for_each_token(count):
+        meter = Meter(model := build("gpt2", n_layer=1, n_positions=1024))
+        options = {"keep_rollouts": True, "num_beams": 4, "branching_factor": 4, "max_new_tokens": count}
+
+        def count_line(frame, event, _):
+            meter.counts["lines"] += not meter.is_inside
+            return count_line
+
+        sys.settrace(count_line)
+        try:
+            model.generate(**batch([[5]]), roll_out_scorer=Arbitrary(math.inf), **options)
+        finally:
+            sys.settrace(None)
+        return meter.counts["lines"] / count
+
+    assert lines_for_each_token(600) < 1.2 * lines_for_each_token(60)
+
+
+@pytest.mark.parametrize("prompt_length, shares", [(1000, True), (5, False)])
+def test_eighty_rows_share_a_long_prompt(prompt_length, shares):
+    model = build("llama", max_position_embeddings=2048)
+    with recording(model, passes := []):
+        options = {"keep_rollouts": True, "num_beams": 4, "max_new_tokens": 32}
+        model.generate(**batch(random_prompts(prompt_length)), roll_out_scorer=Arbitrary(math.inf), **options)
+    assert bool(passes) == shares

@@ -14,7 +14,7 @@ from scipy.stats import chi2_contingency
 from . import oracles
 from .subject import RolloutScorer, devices
 from .test_constraints import CASES, EOS, Only
-from .tiny import DEVICE, Constant, HashScorer, assert_refused, batch, build, random_prompts, shared_model
+from .tiny import Constant, HashScorer, assert_refused, batch, build, random_prompts, shared_model
 
 KEPT = {"keep_rollouts": True, "num_beams": 2, "branching_factor": 3, "rollout_length": 2}
 FULL = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
@@ -138,7 +138,7 @@ def tokens_run(model, **options):
     return tokens
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="an accelerator does not merge rows that are free")
+@pytest.mark.usefixtures("cpu_pace")
 @pytest.mark.parametrize("model_type", ["gpt2", "bloom"])
 def test_what_a_search_costs(model_type):
     model = shared_model(model_type)
@@ -147,7 +147,7 @@ def test_what_a_search_costs(model_type):
     assert tokens_run(model, roll_out_scorer=Constant(), top_k=1) == [3] + [1] * 9  # identical rows run once
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="an accelerator does not merge rows that are free")
+@pytest.mark.usefixtures("cpu_pace")
 def test_a_guards_false_alarms_cost_one_wide_step_at_most():
     def widths(is_misjudged):
         scorer = ByText(lambda tokens, finished: -(len(tokens) == 1 and is_misjudged(tokens[0])), max_score=0)

@@ -214,9 +214,16 @@ def test_device_map_with_offloading(model_type, tmp_path):
 def test_compiled_forward():
     model = build("llama")
     compiled = copy.deepcopy(model)
-    compiled.forward = torch.compile(compiled.forward, backend="eager", dynamic=True)
+    graphs = []
+    torch.compiler.reset()
+    compiled.forward = torch.compile(
+        compiled.forward, backend=lambda graph, _: graphs.append(1) or graph, dynamic=True
+    )
     options = {**batch(PROMPTS), **SEARCH, "roll_out_scorer": HashScorer(max_score=0.0)}
     assert torch.equal(compiled.generate(**options), model.generate(**options))
+    count = len(graphs)
+    compiled.generate(**options)
+    assert 0 < count == len(graphs) < torch._dynamo.config.recompile_limit
     assert torch.equal(torch.compile(model, backend="eager").generate(**options), model.generate(**options))
 
 

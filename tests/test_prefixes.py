@@ -9,8 +9,8 @@ import torch
 import transformers as hf
 
 from adaroll import GeneratorInfo, RewardRolloutScorer, Rollouts, RolloutScorer
+from adaroll.kv.choose import MODEL_TYPES
 from adaroll.scorers import prefixes
-from adaroll.search.runners.choose import MODEL_TYPES
 
 from .test_scorer_models import tiny_head, user
 from .tiny import DEVICE, DISTILGPT2, SMOL, build, real, sharpened, unsharpened

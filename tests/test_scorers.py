@@ -282,3 +282,12 @@ def test_a_function_can_ask_for_special_tokens_and_for_finished():
 def test_a_path_names_a_tokenizer(tmp_path):
     tokenizer_of(GPT2).save_pretrained(tmp_path)
     assert TextScorer(lambda _, texts: list(map(len, texts)), tmp_path).score(rollouts_of([" cat"])).tolist() == [4]
+
+
+def test_a_search_decodes_its_prompt_once(monkeypatch):
+    tokenizer, lengths = hf.AutoTokenizer.from_pretrained(GPT2), []
+    decode = tokenizer.decode
+    monkeypatch.setattr(tokenizer, "decode", lambda ids, **options: lengths.append(len(ids)) or decode(ids, **options))
+    scorer = TextScorer(lambda _, texts: list(map(len, texts)), tokenizer)
+    shared_model("gpt2").generate(**batch(random_prompts(100)), roll_out_scorer=scorer, max_new_tokens=4)
+    assert len(lengths) > 20 and [length for length in lengths if length > 12] == [100]

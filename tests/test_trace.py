@@ -43,6 +43,7 @@ def seeded(model, **options):
 @strategies
 @pytest.mark.parametrize("model_type", ["llama", "bloom", "t5"])
 @pytest.mark.parametrize("max_score", [0.0, math.inf])
+@pytest.mark.usefixtures("cpu_pace")
 def test_the_trace_agrees_with_hooks_the_scorer_and_the_output(model_type, max_score, keep_rollouts):
     model, prompts = shared_model(model_type), random_prompts(5, 2)
     options = {**batch(prompts, left=model_type != "t5"), **TRACED, "keep_rollouts": keep_rollouts}

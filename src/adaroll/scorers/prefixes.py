@@ -10,10 +10,10 @@ import torch
 from transformers import Cache
 
 from ..calls import input_device
-from ..search.devices import upload
-from ..search.runners.choose import MODEL_TYPES, takes_tree_mask
-from ..search.runners.masks import TreeMask
-from ..search.runners.slots import Placement, SlotLayer
+from ..kv.choose import MODEL_TYPES, takes_tree_mask
+from ..kv.devices import upload
+from ..kv.masks import TreeMask
+from ..kv.slots import Placement, SlotLayer
 
 Tokens = tuple[int, ...]
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..calls import input_device, takes
-from ..search.runners.positions import fixed_rotary_length
+from ..kv.positions import fixed_rotary_length
 from .checkpoint import load_model, load_tokenizer, tokenizer_place, window_of
 from .contract import check_integer
 from .encoding import Encoded, Encoder

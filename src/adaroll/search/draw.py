@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .devices import upload
+from ..kv.devices import upload
+from ..kv.rows import Rows
+from ..kv.tree import NONE
 from .extend import Extender, check_numbers
 from .rules import RolloutTexts
-from .runners.rows import Rows
-from .tree import NONE
 
 # Gets the nodes that a pass drew, the row of the pass that each came from, and its scores, logits and internals.
 Observer = Callable[[np.ndarray, np.ndarray, torch.Tensor, torch.Tensor, Callable[[np.ndarray], Any]], None]

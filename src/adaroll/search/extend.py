@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from .devices import Pace, upload
+from ..kv.devices import Pace, upload
+from ..kv.protocol import Runner
+from ..kv.tree import NONE, Tree
 from .recent import RecentLogits
 from .rules import BANNED, Endings, Processors, RolloutTexts
-from .runners.protocol import Runner
-from .tree import NONE, Tree
 
 _TIES = 8  # tokens read beyond a cut, so that ties there, which half precision makes common, go to the lowest id
 

@@ -7,23 +7,24 @@ from typing import Any
 
 import torch
 
+from ..kv.caches import restored_on_error
+from ..kv.choose import cache_for_compiling, choose_runner
+from ..kv.devices import pace_of
+from ..kv.positions import deepest_nodes
+from ..kv.protocol import Needs
+from ..kv.rows import Rows
+from ..kv.tree import Tree
 from ..scorers.contract import RolloutScorer
 from ..scorers.generator import Batch, GeneratorInfo
-from .devices import pace_of
 from .extend import Extender
 from .judge import Judge, blank_rollouts
 from .output import Recorder
 from .rules import Endings, Processors
-from .runners.caches import restored_on_error
-from .runners.choose import Needs, choose_runner, steady_shapes
-from .runners.positions import deepest_nodes
-from .runners.rows import Rows
 from .settings import Settings, check_contrastive, check_length, check_streaming, check_unread, ended_on_error
 from .strategies.contrastive import contrastive_steps
 from .strategies.greedy_rollouts import GreedyRolloutSearch
 from .strategies.kept_rollouts import KeptRolloutSearch
 from .trace import Tracer
-from .tree import Tree
 
 _MAX_FAN_OUT = 64  # the most next tokens that the tree keeps for a node
 
@@ -66,13 +67,20 @@ def rollout_search(
         check_length(model, input_ids, model_kwargs, endings.max_new_tokens)
         check_unread(model, generation_config, model_kwargs)
 
-        compiled = _compiled_call(model, generation_config, model_kwargs, tracer) if keeps else None
+        compiled = _compiled_call(model, generation_config, model_kwargs, tracer)
+        if compiled is not None:
+            model_kwargs["cache"] = cache_for_compiling(model, model_kwargs["cache"], generation_config, keeps)
         prompts = Rows.prefill(model, input_ids, generation_config, model_kwargs, settings.rows_per_prompt)
         fan_out = 0 if keeps else min(settings.branching_factor, prompts.logits.shape[1], _MAX_FAN_OUT)
         tree = Tree(len(prompt_ids), fan_out)
         recorder = Recorder(prompts, tree, generation_config, model_kwargs, streamer, tracer)
         judge = Judge(roll_out_scorer, tree, blank, recorder.pad, tracer)
-        sizes = endings.max_new_tokens, settings.texts_per_prompt, settings.rollout_length
+        sizes = (
+            endings.max_new_tokens,
+            settings.texts_per_prompt,
+            settings.branches_per_prompt,
+            settings.rollout_length,
+        )
         needs = Needs(*sizes, recorder.wants_internals, in_lockstep=keeps, compiled=compiled)
         with _extender(recorder, processors, endings, needs) as extender:
             strategy = KeptRolloutSearch if keeps else GreedyRolloutSearch
@@ -102,7 +110,9 @@ def contrastive_search(
         recorder = Recorder(prompts, Tree(len(input_ids), fan_out=0), config, model_kwargs, streamer)
         processors = Processors(logits_processor, input_ids, num_beams=1, rows_per_prompt=1)
         endings = Endings(stopping_criteria, input_ids)
-        needs = Needs(endings.max_new_tokens, texts=config.top_k, lookahead=0, internals=recorder.wants_internals)
+        needs = Needs(
+            endings.max_new_tokens, config.top_k, config.top_k, lookahead=0, internals=recorder.wants_internals
+        )
         with _extender(recorder, processors, endings, needs) as extender:
             padding = None if mask is None else mask == 0
             sequences = contrastive_steps(config.penalty_alpha, config.top_k, padding, extender, recorder)
@@ -122,7 +132,6 @@ def _compiled_call(model: Any, config: Any, model_kwargs: dict[str, Any], tracer
     """What `generate`'s own sampling would run each pass with, if that is compiled."""
     if not model._valid_auto_compile_criteria(model_kwargs, config):
         return None
-    steady_shapes(model, model_kwargs["cache"], config)
     forward = model.get_compiled_call(config.compile_config)
     return tracer.counted(forward) if tracer else forward
 

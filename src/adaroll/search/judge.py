@@ -7,11 +7,11 @@ from itertools import repeat
 import numpy as np
 import torch
 
+from ..kv.devices import upload
+from ..kv.tree import Tree
 from ..scorers.contract import Rollouts, RolloutScorer, checked_scores
 from ..scorers.generator import GeneratorInfo
-from .devices import upload
 from .trace import Tracer
-from .tree import Tree
 
 
 def blank_rollouts(ids: torch.Tensor, mask: torch.Tensor | None, generator: GeneratorInfo, offset: int) -> Rollouts:

@@ -12,11 +12,11 @@ from transformers.generation.utils import (
     GenerateEncoderDecoderOutput,
 )
 
-from .devices import upload
-from .runners.caches import is_callers
-from .runners.rows import Rows
+from ..kv.caches import is_callers
+from ..kv.devices import upload
+from ..kv.rows import Rows
+from ..kv.tree import NONE, Tree
 from .trace import Trace, Tracer
-from .tree import NONE, Tree
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from .devices import upload
+from ..kv.devices import upload
 
 _BYTES = 1 << 26
 

@@ -11,8 +11,8 @@ import torch
 from transformers.generation import logits_process, stopping_criteria
 
 from .. import calls
-from .devices import upload
-from .tree import Tree
+from ..kv.devices import upload
+from ..kv.tree import Tree
 
 # The built-in processors that keep no state between calls. Types match exactly, because a subclass may keep some.
 _STATELESS = (

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from transformers import GenerationMixin, StaticLayer
 
+from ..kv.caches import decoder_layers
+from ..kv.positions import fixed_rotary_length
+from ..kv.rows import ROW_INPUTS
 from ..scorers.contract import RolloutScorer, check_flags, check_integer, check_settings
 from ..scorers.generator import GeneratorInfo
-from .runners.caches import decoder_layers
-from .runners.positions import fixed_rotary_length
-from .runners.rows import ROW_INPUTS
 from .sampling import choice
 
 DEFAULTS = {"branching_factor": 20, "rollout_length": 5, "keep_rollouts": False, "output_trace": False}
@@ -88,7 +88,11 @@ class Settings:
     @property
     def texts_per_prompt(self) -> int:
         """How many different texts the searches of one prompt may hold from one step to the next."""
-        return self.searches_per_prompt * self.num_beams * (self.branching_factor if self.keep_rollouts else 1)
+        return self.branches_per_prompt // (1 if self.keep_rollouts else self.branching_factor)
+
+    @property
+    def branches_per_prompt(self) -> int:
+        return self.searches_per_prompt * self.num_beams * self.branching_factor
 
     @property
     def searches_per_prompt(self) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from transformers.generation import stopping_criteria
 
-from .tree import Tree
+from ..kv.tree import Tree
 
 _FATES = ("finished", "kept", "dropped", "skipped")
 _REASONS = {stopping_criteria.StopStringCriteria: "stop_string", stopping_criteria.MaxTimeCriteria: "max_time"}

@@ -5,14 +5,14 @@ import math
 import numpy as np
 import torch
 
-from ..devices import upload
+from ...kv.devices import upload
+from ...kv.tree import NONE
 from ..extend import Extender, ranked_tokens, top_tokens
 from ..judge import Judge
 from ..output import Recorder, Results
 from ..rules import NO_FIRST_TOKEN
 from ..settings import Settings
 from ..trace import Tracer
-from ..tree import NONE
 from .ranking import CANDIDATE, Ranking, by_row, first_of, is_scored
 
 _GUESSED_STEPS = 6  # how many steps ahead spare rows start rollouts

@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from ...kv.tree import NONE
 from ..draw import Sampler
 from ..extend import Extender
 from ..judge import Judge
@@ -15,7 +16,6 @@ from ..output import DrawnSteps, Recorder, Results
 from ..rules import NO_FIRST_TOKEN
 from ..settings import Settings
 from ..trace import Tracer
-from ..tree import NONE
 from .ranking import by_row
 
 _PROBES = 4  # a classifier often misjudges a lone token, so one would raise false alarms

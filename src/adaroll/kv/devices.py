@@ -24,6 +24,12 @@ def pace_of(device: torch.device) -> Pace:
     return CPU if device.type == "cpu" else ACCELERATOR
 
 
+def rounded_up(size: int, least: int) -> int:
+    """To one of 1, 2, 3, 4, 6, 8, 12 and so on, since each new size is a shape to compile."""
+    step = 1 << max(size.bit_length() - 2, 0)
+    return max(-(-size // step) * step, least)
+
+
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(array).to(device)
 

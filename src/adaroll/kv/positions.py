@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ... import calls
+from .. import calls
 
 
 def rope_settings(config: Any) -> Any:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..devices import upload
-from ..tree import Tree
 from .caches import copy_rows, mark_addresses
+from .devices import upload
 from .rows import Rows
+from .tree import Tree
 
 
 class LockstepRunner:

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..devices import free_bytes, upload
-from ..tree import Tree
+from .devices import free_bytes, upload
 from .rows import Rows
+from .tree import Tree
 
 
 class _Level:

@@ -1,19 +1,18 @@
 """The one place that chooses a runner."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from transformers import cache_utils
 
-from ..devices import free_bytes, pace_of
-from ..tree import Tree
 from .caches import decoder_layers, is_callers, tensors_of
+from .devices import free_bytes, pace_of, rounded_up
 from .forked import ForkedRunner
 from .lockstep import LockstepRunner
 from .positions import deepest_nodes, fixed_rotary_length
-from .protocol import Runner
+from .protocol import Needs, Runner
 from .rows import Rows
 from .shared import SharedRunner
+from .tree import Tree
 
 # Models that place tokens by `position_ids` alone and apply a 4-D mask as given. Others can be silently wrong under
 # such a mask, so this lists only those that the tests compare with a cache-free search.
@@ -35,24 +34,12 @@ _SHARED_TEXTS = 64  # for one prompt. So many are worth sharing a cache for, how
 _CPU_LOGITS_BYTES = 64 << 20  # for one pass. Processors make several copies
 
 
-@dataclass(frozen=True)
-class Needs:
-    """What a search will ask of its runner."""
-
-    max_new_tokens: int
-    texts: int  # that it keeps for each prompt
-    lookahead: int  # tokens that it runs beyond them
-    internals: bool
-    in_lockstep: bool = False  # it can grow all its texts together, and never go back
-    compiled: Any = None  # the model's compiled call, if it should use that
-
-
 def choose_runner(prompts: Rows, tree: Tree, needs: Needs) -> Runner:
     device, pace = prompts.model.device, pace_of(prompts.model.device)
     logits_bytes = _CPU_LOGITS_BYTES if device.type == "cpu" else free_bytes(device, prompts.model) // 16
     max_rows = max(min(pace.max_rows, logits_bytes // prompts.logits[0].nbytes), 1)
     if not needs.internals and _pays_to_share(prompts, needs) and can_share(prompts, needs.max_new_tokens):
-        return SharedRunner(prompts, tree, max_rows, needs.max_new_tokens, 2 * needs.texts * (needs.lookahead + 1))
+        return SharedRunner(prompts, tree, max_rows, needs)
 
     count = len(prompts.ids) * needs.texts
     are_rows_free = count <= (max_rows if needs.compiled else min(max_rows, pace.idle_rows))
@@ -79,21 +66,25 @@ def _fits_lockstep(prompts: Rows, count: int, max_new_tokens: int) -> bool:
     )
 
 
-def steady_shapes(model: Any, cache: Any, config: Any) -> None:
-    """Resize the static cache that `generate` has just made, so that later calls and passes compile no new shape."""
+def cache_for_compiling(model: Any, cache: Any, config: Any, in_lockstep: bool) -> Any:
+    """The cache to read the prompts into, in place of the static one that `generate` has just made.
+
+    It is such that later passes, and most later calls, compile no new shape.
+    """
     layers = decoder_layers(cache)
     if is_callers(cache) or any(each.ndim for each in tensors_of(layers)):  # it is allocated already
-        return
+        return cache
+    if not in_lockstep:  # the shared runner takes this one over, into slots of fixed shape
+        return cache_utils.DynamicCache(config=model.config) if takes_tree_mask(model) else cache
     length = model._previous_max_cache_length
-    if length != config.max_cache_len:  # up to 256, 384, 512, 768, 1024 and so on
-        step = max(1 << max(length.bit_length() - 2, 0), 128)
-        length = max(-(-length // step) * step, 256)
+    length = length if length == config.max_cache_len else rounded_up(length, least=256)
     for place, layer in enumerate(layers):
         # A sliding layer counts its tokens in Python. These models' masks hold the window without it.
         if type(layer) is cache_utils.StaticSlidingWindowLayer and takes_tree_mask(model):
             layers[place] = cache_utils.StaticLayer(length)
         elif isinstance(layer, cache_utils.StaticLayer) and not layer.is_sliding:
             layer.max_cache_len = length
+    return cache
 
 
 def takes_tree_mask(model: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Kept rollouts on fixed rows: exact, compiled where upstream's sampling is, and at its cost."""
+"""Fixed rows and fixed slots: exact, compiled where upstream's sampling is, and in few shapes."""
 
 import math
 
@@ -8,7 +8,7 @@ import transformers as hf
 
 from . import oracles
 from .subject import choose, devices, lockstep
-from .tiny import HashScorer, batch, build, random_prompts
+from .tiny import SEARCH, HashScorer, assert_matches_oracle, batch, build, random_prompts
 
 KEPT = {"keep_rollouts": True, "num_beams": 2, "branching_factor": 4, "rollout_length": 3, "top_k": 0}
 HYBRID = {
@@ -111,6 +111,30 @@ def test_further_prompts_compile_at_most_two_shapes_and_the_cache_stays_in_place
     assert len(graphs.shapes) == 3
     keys = copies[-1][0].layers[-1].keys
     assert keys.shape[2] == 512 and keys._dynamo_static_input_type
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+@pytest.mark.parametrize("max_score", [0.0, math.inf])
+def test_compiled_greedy_rollouts_are_exact(model_type, max_score, graphs):
+    model, settings = build(model_type, **MODELS[model_type]), SEARCH | {"eos_token_id": [3, 4, 5]}
+    assert_matches_oracle(model, random_prompts(6, 3), HashScorer(3, max_score), settings=settings, **graphs.options())
+    assert graphs.calls > 5
+
+
+@pytest.mark.parametrize("pace", ["CPU", "ACCELERATOR"])
+@pytest.mark.parametrize("max_score", [0.0, math.inf])
+def test_further_prompts_compile_at_most_two_shapes_of_greedy_rollouts(pace, max_score, graphs, monkeypatch):
+    monkeypatch.setattr(devices, "CPU", getattr(devices, pace))
+    model = build("llama", max_position_embeddings=1024)
+    options = {"num_beams": 5, "roll_out_scorer": HashScorer(3, max_score), "max_new_tokens": 10}
+    model.generate(**batch(random_prompts(5)), **options, **graphs.options())
+    assert len(graphs.shapes) == 1
+    for length in 9, 30, 17, 120, 64, 250, 300, 410:
+        inputs = batch(random_prompts(length))
+        assert torch.equal(
+            model.generate(**inputs, **options, **graphs.options()), model.generate(**inputs, **options)
+        )
+    assert len(graphs.shapes) <= 3
 
 
 def test_max_cache_len_is_honoured_and_only_recent_tokens_are_copied(graphs, copies):

@@ -1,9 +1,23 @@
 """What a search asks of whatever runs the model."""
 
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a search will ask of its runner."""
+
+    max_new_tokens: int
+    texts: int  # that it keeps for each prompt
+    branches: int  # that it tries for each prompt, at most, in one step
+    lookahead: int  # tokens that it runs beyond them
+    internals: bool
+    in_lockstep: bool = False  # it can grow all its texts together, and never goes back
+    compiled: Any = None  # the model's compiled call, if it should use that
 
 
 class Runner(Protocol):

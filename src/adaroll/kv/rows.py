@@ -7,7 +7,7 @@ import torch
 from transformers import Cache
 from transformers.modeling_outputs import CausalLMOutput
 
-from ... import calls
+from .. import calls
 from .caches import fork_cache, is_callers, is_recurrent, mapped, tensors_of
 from .positions import fixed_rotary_length
 

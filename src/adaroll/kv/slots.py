@@ -31,14 +31,16 @@ class SlotLayer(DynamicLayer):
         if self.keys is None:
             self.keys, self.values = keys[:, :, :0], values[:, :, :0]
         if used > self.keys.shape[2]:
-            more = used - self.keys.shape[2] + max(used // 8, 64)
-            self.keys = pad(self.keys, (0, 0, 0, more))
-            self.values = pad(self.values, (0, 0, 0, more))
+            self.grow(used + max(used // 8, 64))
         targets = self.placement.targets.to(keys.device)[:, None, :, None]
         self.keys[lanes].scatter_(2, targets.expand_as(keys), keys.to(self.keys.dtype))
         self.values[lanes].scatter_(2, targets.expand_as(values), values.to(self.values.dtype))
         visible = slice(used) if self.placement.visible is None else self.placement.visible.to(keys.device)
         return self.keys[lanes, :, visible], self.values[lanes, :, visible]
+
+    def grow(self, slots: int) -> None:
+        more = slots - self.keys.shape[2]
+        self.keys, self.values = pad(self.keys, (0, 0, 0, more)), pad(self.values, (0, 0, 0, more))
 
     def get_seq_length(self) -> int:
         return self.placement.used - self.placement.targets.shape[1]
@@ -64,6 +66,14 @@ class SlotCache:
             self.cache.layers.append(layer := SlotLayer(self.placement, keys, values))
             self._taken.append((source, layer, source.keys.shape[0], source.keys.shape[2]))
             source.keys = source.values = None
+
+    def reserve(self, slots: int) -> None:
+        """Have exactly this many slots, at addresses that the compiler can count on."""
+        for _, layer, _, _ in self._taken:
+            if layer.keys.shape[2] != slots:
+                layer.grow(slots)
+                torch._dynamo.mark_static_address(layer.keys)
+                torch._dynamo.mark_static_address(layer.values)
 
     def give_back(self) -> None:
         self.cache.layers.clear()

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ... import calls
-from ..devices import upload
-from ..tree import NONE, Tree
+from .. import calls
+from .devices import pace_of, rounded_up, upload
 from .masks import TreeMask
+from .protocol import Needs
 from .rows import Rows
 from .slots import SlotCache
+from .tree import NONE, Tree
 
 _LANE_SLOTS = 1024  # short prompts share a lane up to about this length
 
@@ -25,7 +26,7 @@ class SharedRunner:
     remembers = True
     runs_all_rows = False
 
-    def __init__(self, prompts: Rows, tree: Tree, max_rows: int, max_new_tokens: int, lookahead_slots: int):
+    def __init__(self, prompts: Rows, tree: Tree, max_rows: int, needs: Needs):
         self.model = prompts.model
         self.tree = tree
         self.max_rows = max_rows
@@ -33,8 +34,9 @@ class SharedRunner:
         self.device = self.output_device if self.model.device.type == "meta" else self.model.device
 
         count, length = len(prompts.ids), prompts.cache.get_seq_length()
-        fitting = max(_LANE_SLOTS // (length + max_new_tokens + lookahead_slots), 1)
-        lanes = -(-count // fitting)
+        lookahead_slots = 2 * needs.texts * (needs.lookahead + 1)
+        fitting = 1 if needs.compiled else max(_LANE_SLOTS // (length + needs.max_new_tokens + lookahead_slots), 1)
+        self.lanes = lanes = -(-count // fitting)
         self.per_lane = -(-count // lanes)
         self.length = length
         self.scratch_slot = self.per_lane * length  # follows the prompts' slots. Padding writes to it
@@ -46,14 +48,22 @@ class SharedRunner:
         # (prompts, the prompt slots of a lane)
         self.sees_prompt = upload(is_own, self.device) & mask.to(self.device).bool().repeat(1, self.per_lane)
 
-        self.mask = TreeMask(self.model, longest=length + max_new_tokens)
+        self.mask = TreeMask(self.model, longest=length + needs.max_new_tokens)
 
         # By node. A slot is free again as soon as its node has left the tree, which the serial shows.
         self.slot = np.zeros(1, np.int64)
         self.serial = np.zeros(1, np.int64)
         self.wants_hidden_states = bool(prompts.kwargs.get("output_hidden_states"))
         self.options = calls.without_router_loss(self.model, {})
-        self.storage = SlotCache(prompts.cache, lanes, self.per_lane, self.per_lane * min(lookahead_slots, 256))
+        # A compiled pass has all the lanes, and at least this many columns and slots.
+        self.compiled = needs.compiled
+        if self.compiled:
+            widest = min(max(count * needs.branches, pace_of(self.device).free_rows), max_rows)
+            self.columns = rounded_up(-(-widest // count), least=1)
+            longest = self.model._previous_max_cache_length + needs.texts * needs.max_new_tokens
+            self.slots = rounded_up(longest + 2 * self.columns * (needs.lookahead + 1), least=512)
+        spare_slots = 0 if self.compiled else self.per_lane * min(lookahead_slots, 256)
+        self.storage = SlotCache(prompts.cache, lanes, self.per_lane, spare_slots)
 
     def holds(self, nodes: np.ndarray) -> np.ndarray:
         if (missing := self.tree.capacity - len(self.slot)) > 0:
@@ -66,11 +76,16 @@ class SharedRunner:
         prompts = self.tree.prompt[nodes]
         lane = prompts // self.per_lane
         lanes = slice(int(lane.min()), int(lane.max()) + 1)  # the others sit this run out
+        if self.compiled:
+            lanes = slice(0, self.lanes)
         lane -= lanes.start
         so_far = (lane[:, None] == np.arange(lanes.stop - lanes.start)).cumsum(0)  # (rows, lanes)
         column = so_far[np.arange(len(nodes)), lane] - 1
         counts = so_far[np.array(sizes) - 1]  # (passes, lanes): the rows of each lane in each pass
-        grid = len(sizes), counts.shape[1], counts.max()  # (passes, lanes, columns)
+        widths = counts.max(1).tolist()
+        if self.compiled:
+            widths = [rounded_up(widths[0], least=self.columns)] * len(sizes)
+        grid = len(sizes), counts.shape[1], widths[0]  # (passes, lanes, columns)
 
         # Each token of the run, by its pass and row, gets a free slot and a position.
         held, held_lane = self._held_in(lanes)
@@ -91,7 +106,7 @@ class SharedRunner:
             self.places = upload(places[:, :used], self.device)
 
         self.new_slots = targets[:, lane, column]  # (passes, rows)
-        self.passes = zip(*upload(np.array([targets, positions]), self.device), counts.max(1).tolist())
+        self.passes = zip(*upload(np.array([targets, positions]), self.device), widths)
         self.storage.placement.lanes = lanes
         self.storage.placement.used = used
 
@@ -107,6 +122,9 @@ class SharedRunner:
         ancestors = self.tree.paths(self.tree.parent[nodes])
         slots = np.where(ancestors == NONE, targets[0, lane, column][:, None], self.slot[ancestors])
         used = int(slots.max(initial=targets.max())) + 1
+        if self.compiled:
+            self.slots = used = rounded_up(used, least=self.slots)
+            self.storage.reserve(used)
         rows = upload(np.column_stack([lane, column, self.tree.prompt[nodes], slots]), self.device)
         self.lane, self.column = rows[:, 0], rows[:, 1]
         sees = torch.nn.functional.pad(self.sees_prompt[rows[:, 2]], (0, used - self.scratch_slot))
@@ -129,7 +147,7 @@ class SharedRunner:
         input_ids[cells] = tokens.to(self.device)
         sees = self.sees[:, :width].scatter_(2, targets[..., None], True)
         distances = self.places.gather(1, targets)[..., None] - self.places[:, None] if self.mask.window else None
-        outputs = self.model(
+        outputs = (self.compiled or self.model)(
             input_ids=input_ids,
             position_ids=positions[:, :width],
             attention_mask=self.mask(sees, distances),
@@ -142,7 +160,7 @@ class SharedRunner:
 
         def by_row(grid: torch.Tensor) -> torch.Tensor:
             grid = grid.to(self.device)
-            return grid[0] if len(grid) == 1 else grid[cells]
+            return grid[0, : len(tokens)] if len(grid) == 1 else grid[cells]
 
         if self.wants_hidden_states:
             self.last_hidden_states = by_row(outputs.hidden_states[-1])

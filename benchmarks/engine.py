@@ -1,0 +1,128 @@
+"""What a search costs beside upstream's own sampling of as many rows, as workloads for `targets.run`."""
+
+import functools
+import itertools
+import time
+
+import torch
+import transformers as hf
+
+import adaroll
+
+from . import common
+from .baselines import SAMPLE, same_sampling_kernel
+from .common import DEVICE, SMOL
+
+KEPT = {"keep_rollouts": True, "num_beams": 4, "branching_factor": 4}
+VOCABULARY = 1000
+# So deep and narrow that dispatch decides the time, as it does on a GPU.
+_DECODER = {"num_hidden_layers": 32, "hidden_size": 16, "intermediate_size": 32, "head_dim": 8}
+_DECODER |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 8192}
+_LINEAR = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
+NARROW = {
+    "Llama": ("llama", _DECODER),
+    "a sliding window": ("gemma2", _DECODER | {"sliding_window": 16}),
+    "a hybrid": ("qwen3_5_text", _DECODER | _LINEAR),
+    "T5": ("t5", {"num_layers": 1, "num_decoder_layers": 32, "d_model": 16, "d_ff": 32, "d_kv": 8, "num_heads": 2}),
+}
+
+
+class Cheap(adaroll.RolloutScorer):
+    """An arbitrary score that takes no time."""
+
+    def score(self, rollouts):
+        return (rollouts.continuation_ids[:, -8:] * 7919).sum(1) % 1009
+
+
+@functools.cache
+def narrow(name, **overrides):
+    model_type, sizes = NARROW[name]
+    config = hf.AutoConfig.for_model(model_type, **{"vocab_size": VOCABULARY} | sizes | overrides)
+    torch.manual_seed(0)
+    model = (hf.AutoModelForSeq2SeqLM if model_type == "t5" else hf.AutoModelForCausalLM).from_config(config)
+    model.generation_config = hf.GenerationConfig(pad_token_id=0, decoder_start_token_id=0)
+    return model.eval().to(DEVICE)
+
+
+def compiled():
+    """On a CPU, the graph is only captured. That removes the modules' Python, and builds no kernels."""
+    config = hf.CompileConfig(fullgraph=True, **({"backend": "eager", "mode": None} if DEVICE == "cpu" else {}))
+    config._compile_all_devices = True
+    return {"cache_implementation": "static", "compile_config": config}
+
+
+def random_ids(length):
+    return torch.randint(1, VOCABULARY, (1, length), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+
+
+def against_sampling(model, ids, new_tokens, **options):
+    """16 kept rows, and upstream's 16 samples."""
+    options |= {**SAMPLE, "min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
+
+    def sample():
+        with same_sampling_kernel():
+            model.generate(ids, num_return_sequences=16, **options)
+
+    return [functools.partial(model.generate, ids, roll_out_scorer=Cheap(), **KEPT, **options)], [sample]
+
+
+def engine_workloads(prompts, is_wanted):
+    """`is_wanted(name)` saves building and compiling a model for a row that will not run."""
+    for name, mode in itertools.product(NARROW, ("eager", "compiled")):
+        if is_wanted(row := f"Engine: 16 kept rows, {name}, {mode} / 16 samples"):
+            torch.compiler.reset()
+            pair = against_sampling(narrow(name), random_ids(64), 128, **(compiled() if mode == "compiled" else {}))
+            for (call,) in pair:  # warm-up
+                call()
+            yield row, 1.15, *pair
+
+    if is_wanted(row := "Engine: 16 kept rows, SmolLM2-135M-Instruct, 2,000-token prompt / 16 samples"):
+        model, tokenizer = common.load(SMOL)
+        ids = common.encode(model, tokenizer, common.lengthened(tokenizer, prompts, 2000)[:1]).input_ids
+        yield row, 0.25, *against_sampling(model, ids, 128)
+
+    if is_wanted(row := "Engine: 80 kept rows, SmolLM2-135M-Instruct, 1,000-token prompt / 60"):
+        model, tokenizer = common.load(SMOL)
+        inputs = common.encode(model, tokenizer, common.lengthened(tokenizer, prompts, 1000)[:1])
+        options = {**inputs, **SAMPLE, "roll_out_scorer": Cheap(), "keep_rollouts": True, "max_new_tokens": 32}
+        yield row, 1.5, *([functools.partial(model.generate, **options, num_beams=beams)] for beams in (4, 3))
+
+    if is_wanted(row := "Engine: host time a token, at token 4,000 / at token 200"):
+        yield row, 1.5, *([functools.partial(host_seconds, count)] for count in (4000, 200))
+
+    if is_wanted(row := "Engine: a TextScorer's time, 8,000-token prompt / 500"):
+        yield row, 2, *([functools.partial(scorer_seconds, prompts, length)] for length in (8000, 500))
+
+
+def host_seconds(count):
+    """Between the passes for the last 100 of `count` tokens."""
+    model, ends, gaps = narrow("Llama", num_hidden_layers=1), [], []
+    with (
+        model.register_forward_pre_hook(lambda *_: gaps.append(common.clock() - ends[-1]) if ends else None),
+        model.register_forward_hook(lambda *_: ends.append(common.clock())),
+    ):
+        model.generate(random_ids(8), roll_out_scorer=Cheap(), **KEPT, **SAMPLE, max_new_tokens=count)
+    return sum(gaps[-100:])
+
+
+def scorer_seconds(prompts, length):
+    """Inside a scorer that reads the text, over 100 new tokens."""
+    tokenizer, seconds = hf.AutoTokenizer.from_pretrained(SMOL), []
+
+    class Timed(adaroll.TextScorer):
+        def score(self, rollouts):
+            start = time.perf_counter()
+            scores = super().score(rollouts)
+            seconds.append(time.perf_counter() - start)
+            return scores
+
+    model = narrow("Llama", num_hidden_layers=1, vocab_size=len(tokenizer))
+    inputs = common.encode(model, tokenizer, common.lengthened(tokenizer, prompts, length)[:1])
+    scorer = Timed(lambda _, texts: list(map(len, texts)), tokenizer)
+    model.generate(**inputs, roll_out_scorer=scorer, **KEPT, **SAMPLE, max_new_tokens=100)
+    return sum(seconds)

@@ -1,1 +1,0 @@
-"""The ways to run nodes of the token tree through a model."""
