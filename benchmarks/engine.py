@@ -28,7 +28,7 @@ NARROW = {
     "Llama": ("llama", _DECODER),
     "a sliding window": ("gemma2", _DECODER | {"sliding_window": 16}),
     "a hybrid": ("qwen3_5_text", _DECODER | _LINEAR),
-    "T5": ("t5", {"num_layers": 1, "num_decoder_layers": 32, "d_model": 16, "d_ff": 32, "d_kv": 8, "num_heads": 2}),
+    "T5": ("t5", {"num_layers": 32, "d_model": 16, "d_ff": 32, "d_kv": 8, "num_heads": 2}),
 }
 
 

@@ -6,12 +6,14 @@ Pass model types to try only those.
 import sys
 import warnings
 from collections import defaultdict
+from unittest import mock
 
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from . import oracles, tiny
+from .subject import devices
 
 PROMPTS = tiny.random_prompts(9, 3, 6)
 MORE_SIZES = {
@@ -112,6 +114,38 @@ def hands_over_its_cache(model):
     return ours is None or torch.allclose(ours, expected, atol=2e-3)
 
 
+def keeps_rollouts_exactly(model, **mode):
+    """Whether texts that were copied from row to row have the log-probabilities that upstream gives them."""
+    inputs = {**tiny.batch(tiny.random_prompts(6, 6)), "max_new_tokens": 8, "return_dict_in_generate": True, **mode}
+
+    def upstreams_log_probs(sequences):
+        forced = {"prefix_allowed_tokens_fn": lambda row, ids: [sequences[row, len(ids)]], "output_logits": True}
+        logits = torch.stack(model.generate(**inputs, **forced).logits, dim=1)
+        return (logits / 3).log_softmax(-1).gather(2, sequences[:, 6:, None]).mean((1, 2))
+
+    try:
+        upstreams_log_probs(torch.full((2, 14), 5, device=tiny.DEVICE))
+    except Exception:  # upstream does not run this model in this mode
+        return True
+    kept = {"keep_rollouts": True, "branching_factor": 4, "rollout_length": 2, "temperature": 3.0, "top_k": 0}
+    with mock.patch.object(devices, "CPU", devices.ACCELERATOR):
+        output = model.generate(**inputs, **kept, roll_out_scorer=tiny.HashScorer(), output_scores=True)
+    return torch.allclose(output.sequences_scores, upstreams_log_probs(output.sequences), atol=2e-3)
+
+
+def other_failure(model):
+    """What is wrong beyond greedy rollouts on the default cache, if anything."""
+    model.get_compiled_call = lambda config: model.__call__  # all but the compiler itself
+    static = {"cache_implementation": "static", "compile_config": transformers.CompileConfig()}
+    static["compile_config"]._compile_all_devices = True
+    checks = {
+        "the returned cache": lambda: hands_over_its_cache(model),
+        "kept rollouts": lambda: keeps_rollouts_exactly(model),
+        "kept rollouts, static": lambda: keeps_rollouts_exactly(model, **static),
+    }
+    return next((name for name, holds in checks.items() if not holds()), None)
+
+
 def failure(model, prompts):
     try:
         tiny.assert_matches_oracle(model, prompts)
@@ -127,8 +161,8 @@ def verdict(model_type):
         error = failure(model, PROMPTS)
     if isinstance(error, ValueError) and not passes.count:
         return "refuse", error
-    if isinstance(error, AssertionError | None) and not hands_over_its_cache(model):
-        return "fail", "the returned cache"
+    if isinstance(error, AssertionError | None) and (name := other_failure(model)):
+        return "fail", name
     if error is None:
         return "pass", ""
     if isinstance(error, AssertionError) and not upstream_agrees(model):  # so the oracle is no yardstick

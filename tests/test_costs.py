@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from adaroll import RolloutScorer
 from adaroll.kv import devices, forked
-from adaroll.search import extend
+from adaroll.search import extend, recent
 
 from .tiny import Constant, HashScorer, assert_matches_oracle, batch, build, random_prompts, shared_model
 
@@ -53,6 +53,13 @@ def test_a_batch_that_needs_several_rows_of_the_shared_cache(max_score):
 def test_a_rollout_carries_over_to_the_next_step():
     passes = passes_of(Constant(), num_beams=1, branching_factor=1)
     assert sum(each.tokens for each in passes) == 39
+
+
+def test_the_ring_of_logits_saves_real_steps_their_own_pass(monkeypatch):
+    options = {"num_beams": 1, "output_scores": True, "return_dict_in_generate": True}
+    with_ring = len(passes_of(Constant(0, 0), **options))
+    monkeypatch.setattr(recent, "_BYTES", 1)
+    assert 1.3 * with_ring < len(passes_of(Constant(0, 0), **options))
 
 
 def test_a_bound_skips_rollouts_and_scores():

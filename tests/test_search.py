@@ -3,6 +3,7 @@
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 from scipy.stats import chisquare
@@ -200,3 +201,22 @@ def test_a_sequence_that_a_criterion_ends_has_the_score_of_its_own_text(beams):
     assert torch.equal(
         shared_model("gpt2").generate(**options, roll_out_scorer=HashScorer()).sequences, output.sequences
     )
+
+
+@pytest.mark.addon
+@pytest.mark.parametrize("seed", range(10))
+def test_the_trees_paths_are_those_of_a_plain_walk(seed):
+    from adaroll.kv.tree import NONE, Tree
+
+    pick, tree = np.random.default_rng(seed), Tree(num_prompts=3, fan_out=0)
+    texts = dict.fromkeys(tree.roots.tolist(), ())
+    for _ in range(40):
+        for _ in range(pick.integers(12)):
+            parents, tokens = pick.choice(list(texts)[-8:], 3), pick.integers(1, 9, 3)
+            is_new = tree.find(parents, tokens) == NONE
+            nodes = tree.add(parents[is_new], tokens[is_new], np.zeros(is_new.sum(), bool))
+            texts |= {node: (*texts[tree.parent[node]], tree.token[node]) for node in nodes.tolist()}
+        assert tree.token_lists(np.array(list(texts))) == [list(text) for text in texts.values()]
+        tree.keep(subtrees=pick.choice(list(texts), 1), others=pick.choice(list(texts)[-9:], 4))
+        texts = {node: text for node, text in texts.items() if tree.serial[node]}
+        assert len(tree) == len(texts)

@@ -5,6 +5,7 @@ from itertools import repeat
 import numpy as np
 
 NONE = 0  # the node that stands for "no node". It is its own parent, so an array that holds it is safe to follow
+_STEPS_A_CHECK = 4
 
 
 class Tree:
@@ -30,7 +31,8 @@ class Tree:
         self._children: dict[int, int] = {}  # by `_edges`
         self._free = np.zeros(0, np.int64)
         self._last_serial = 0
-        self._trunks = np.zeros((num_prompts, 1), np.int64)  # (prompts, depth): one path that `keep` has kept
+        self._kept_paths = np.zeros((1, 0), np.int64)  # as of the last `keep`, from row 1 on
+        self._path_row = np.zeros(1, np.int64)  # by node: one of those rows that it is on, or 0
         self.roots = self._allocate(num_prompts)
         self.prompt[self.roots] = np.arange(num_prompts)
 
@@ -68,18 +70,18 @@ class Tree:
 
     def paths(self, nodes: np.ndarray) -> np.ndarray:
         """The nodes from each root's child down to each node, shape (n, greatest depth), padded with `NONE`."""
-        prompts, depths = self.prompt[nodes], self.depth[nodes]
-        longest = depths.max(initial=0)
-        if longest >= self._trunks.shape[1]:
-            self._trunks = np.pad(self._trunks, ((0, 0), (0, longest + 1)))
-        paths = self._trunks[prompts, : longest + 1]
-        paths[np.arange(longest + 1) > depths[:, None]] = NONE
-        # Walk up only until every path has joined its prompt's trunk.
-        rows = np.arange(len(nodes))
-        while (is_off := (paths[rows, depths] != nodes) & (depths > 0)).any():
-            rows, nodes, depths = rows[is_off], nodes[is_off], depths[is_off]
-            paths[rows, depths] = nodes
-            nodes, depths = self.parent[nodes], depths - 1
+        depths = self.depth[nodes]
+        # Walk up only as far as nodes whose paths `keep` has stored.
+        ancestors = [nodes]
+        while (self.depth[nodes] * (self._path_row[nodes] == 0)).any():
+            for _ in range(_STEPS_A_CHECK):
+                ancestors.append(nodes := self.parent[nodes])
+        paths = np.zeros((len(nodes), 1 + depths.max(initial=0)), np.int64)  # a column for each depth
+        known = self.depth[nodes].max(initial=0)
+        is_above = np.arange(known) < self.depth[nodes][:, None]
+        paths[:, 1 : 1 + known] = self._kept_paths[self._path_row[nodes], :known] * is_above
+        walked = np.array(ancestors)
+        paths[np.arange(len(nodes)), self.depth[walked]] = walked
         return paths[:, 1:]
 
     def continuations(self, nodes: np.ndarray, length: int = 0, fill: int = 0) -> np.ndarray:
@@ -104,13 +106,10 @@ class Tree:
         for start, end in zip(bounds, bounds[1:]):
             level = below[start:end]
             kept[level] |= kept[self.parent[level]]
-        tips = np.concatenate([subtrees, others])
-        paths = self.paths(tips)
-        kept[paths] = True
-        self._trunks[:] = NONE
-        deepest_first = np.argsort(-self.depth[tips], kind="stable")
-        prompts, firsts = np.unique(self.prompt[tips[deepest_first]], return_index=True)
-        self._trunks[prompts, 1 : paths.shape[1] + 1] = paths[deepest_first[firsts]]
+        self._kept_paths = self.paths(np.unique(np.concatenate([[NONE], subtrees, others])))
+        self._path_row[:] = 0
+        self._path_row[self._kept_paths] = np.arange(len(self._kept_paths))[:, None]
+        kept[self._kept_paths] = True
         kept[self.roots] = True
         kept[NONE] = True
 
@@ -139,7 +138,7 @@ class Tree:
         return nodes
 
 
-_ARRAYS = "serial parent token depth prompt ended expanded next_tokens next_log_probs greedy_child".split()
+_ARRAYS = "serial parent token depth prompt ended expanded next_tokens next_log_probs greedy_child _path_row".split()
 
 
 def _edges(parents: np.ndarray, tokens: np.ndarray) -> np.ndarray:
