@@ -143,6 +143,11 @@ def test_a_mixture_of_experts_whose_config_asks_for_router_logits(model_type, op
     assert_matches_oracle(build(model_type), PROMPTS, output_router_logits=True, **options)
 
 
+def test_a_static_cache_of_compressed_layers_is_refused():
+    model = build("deepseek_v32", **shrunk(hf.AutoConfig.for_model("deepseek_v32")) | {"num_key_value_heads": 4})
+    assert_refused(model, "compressed layers", roll_out_scorer=HashScorer(), cache_implementation="static")
+
+
 def test_chunked_prefill():
     assert_matches_oracle(build("llama"), random_prompts(9, 9), prefill_chunk_size=4)
 

@@ -1,5 +1,6 @@
 """The one place that chooses a runner."""
 
+import math
 from typing import Any
 
 from transformers import cache_utils
@@ -77,7 +78,9 @@ def cache_for_compiling(model: Any, cache: Any, config: Any, in_lockstep: bool) 
     if not in_lockstep:  # the shared runner takes this one over, into slots of fixed shape
         return cache_utils.DynamicCache(config=model.config) if takes_tree_mask(model) else cache
     length = model._previous_max_cache_length
-    length = length if length == config.max_cache_len else rounded_up(length, least=256)
+    if length != config.max_cache_len:
+        positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or math.inf
+        length = max(length, min(rounded_up(length, least=256), positions))
     for place, layer in enumerate(layers):
         # A sliding layer counts its tokens in Python. These models' masks hold the window without it.
         if type(layer) is cache_utils.StaticSlidingWindowLayer and takes_tree_mask(model):

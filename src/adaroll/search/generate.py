@@ -20,7 +20,7 @@ from .extend import Extender
 from .judge import Judge, blank_rollouts
 from .output import Recorder
 from .rules import Endings, Processors
-from .settings import Settings, check_contrastive, check_length, check_streaming, check_unread, ended_on_error
+from .settings import Settings, check_cache, check_contrastive, check_length, check_streaming, ended_on_error
 from .strategies.contrastive import contrastive_steps
 from .strategies.greedy_rollouts import GreedyRolloutSearch
 from .strategies.kept_rollouts import KeptRolloutSearch
@@ -65,7 +65,7 @@ def rollout_search(
             check_streaming(settings, len(inputs_tensor))
         roll_out_scorer.check(generator, batch.total)
         check_length(model, input_ids, model_kwargs, endings.max_new_tokens)
-        check_unread(model, generation_config, model_kwargs)
+        check_cache(model, generation_config, model_kwargs)
 
         compiled = _compiled_call(model, generation_config, model_kwargs, tracer)
         if compiled is not None:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import GenerationMixin, StaticLayer
+from transformers import GenerationMixin, cache_utils
 
 from ..kv.caches import decoder_layers
 from ..kv.positions import fixed_rotary_length
@@ -222,14 +222,17 @@ def check_length(model: Any, input_ids: torch.Tensor, model_kwargs: dict[str, An
         raise conflict(f"dynamic RoPE beyond {limit:,} positions", "Shorten the prompt or lower `max_new_tokens`.")
 
 
-def check_unread(model: Any, config: Any, model_kwargs: dict[str, Any]) -> None:
-    """Raise if a passed cache leaves none of the prompt to read. `generate` would then read it a second time."""
+def check_cache(model: Any, config: Any, model_kwargs: dict[str, Any], option: str = "roll_out_scorer") -> None:
+    """Raise if the cache cannot be widened, or leaves none of the prompt to read: that would be read a second time."""
     cache, mask = model_kwargs.get("cache"), model_kwargs.get("attention_mask")
+    if any(isinstance(layer, cache_utils.StaticCompressedLayer) for layer in decoder_layers(cache)):
+        raise conflict("a static cache of compressed layers", "Use the default cache.", option)
     length = getattr(config, "_mask_length", math.inf) if mask is None else mask.shape[1]
     if cache is not None and not model.config.is_encoder_decoder and cache.get_seq_length() >= length:
         raise conflict(
             f"a cache that holds {int(cache.get_seq_length())} tokens, for a prompt of {length}",
             "Crop it to fewer than the prompt has, or pass an attention mask that covers both.",
+            option,
         )
 
 
@@ -239,6 +242,7 @@ def check_contrastive(model: Any, config: Any, options: dict[str, Any]) -> None:
     check_forkable(model, options, option="penalty_alpha")
     if (passed := options.get("cache")) is not None and passed.get_seq_length():
         raise conflict("a filled cache, which holds no hidden states", "Pass the whole text.", option="penalty_alpha")
+    check_cache(model, config, options, option="penalty_alpha")
     layers = decoder_layers(passed)
-    if any(type(layer) is StaticLayer and layer.max_cache_len < config.max_length for layer in layers):
+    if any(type(layer) is cache_utils.StaticLayer and layer.max_cache_len < config.max_length for layer in layers):
         raise conflict("a static cache that has no room for the last token", "Enlarge it.", option="penalty_alpha")
