@@ -68,9 +68,8 @@ def _run_single(
     original: Method, self: Any, inputs: Any, preprocess_params: Any, forward_params: Any, postprocess_params: Any
 ) -> Any:
     if _scorer_in(forward_params) is not None:
-        forward_params = forward_params | {
-            "_input": _Input(len(inputs) if isinstance(inputs, tuple) else 1, preprocess_params)
-        }
+        total = len(inputs) if isinstance(inputs, tuple) else 1
+        forward_params = forward_params | {"_input": _Input(total, preprocess_params)}
     return original(self, inputs, preprocess_params, forward_params, postprocess_params)
 
 

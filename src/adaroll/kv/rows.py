@@ -33,9 +33,8 @@ class Rows:
     def __init__(self, model: Any, ids: torch.Tensor, kwargs: dict[str, Any]):
         self.model, self.ids, self.kwargs = model, ids, kwargs
         self.outputs: Any = None
-        self.repeated: Rows | None = (
-            None  # of prompts: the rows as `generate` repeated them, if the caller's cache has those
-        )
+        # Of prompts: the rows as `generate` repeated them, if the caller's cache came with those.
+        self.repeated: Rows | None = None
 
     @classmethod
     def prefill(cls, model: Any, ids: torch.Tensor, config: Any, kwargs: dict[str, Any], copies: int) -> "Rows":

@@ -68,7 +68,8 @@ class ChatFormat:
         self.tokenizer = copy.deepcopy(tokenizer) if tokenizer.chat_template else tokenizer
         self.special = special_tokens_pattern(tokenizer)
         self.needs_parts = False
-        self.needs_parts = not _SLOT.search(self._written(_slots(_PLAIN)))
+        if not _SLOT.search(self._written(_slots(_PLAIN))):  # the template reads no content that is a string
+            self.needs_parts = True
         self.plain = self._written(_slots(_PLAIN))
         self.frame = _SLOT.split(self.plain)[::2]  # before, between and after the three messages
 

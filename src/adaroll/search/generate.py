@@ -75,13 +75,15 @@ def rollout_search(
         tree = Tree(len(prompt_ids), fan_out)
         recorder = Recorder(prompts, tree, generation_config, model_kwargs, streamer, tracer)
         judge = Judge(roll_out_scorer, tree, blank, recorder.pad, tracer)
-        sizes = (
-            endings.max_new_tokens,
-            settings.texts_per_prompt,
-            settings.branches_per_prompt,
-            settings.rollout_length,
+        needs = Needs(
+            max_new_tokens=endings.max_new_tokens,
+            texts=settings.texts_per_prompt,
+            branches=settings.branches_per_prompt,
+            lookahead=settings.rollout_length,
+            internals=recorder.wants_internals,
+            in_lockstep=keeps,
+            compiled=compiled,
         )
-        needs = Needs(*sizes, recorder.wants_internals, in_lockstep=keeps, compiled=compiled)
         with _extender(recorder, processors, endings, needs) as extender:
             strategy = KeptRolloutSearch if keeps else GreedyRolloutSearch
             results = strategy(settings, extender, judge, recorder).run()
