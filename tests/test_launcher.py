@@ -17,7 +17,8 @@ import transformers as hf
 
 from .tiny import SMOL, build
 
-needs_installation = pytest.mark.skipif(not entry_points(group="adaroll"), reason="adaroll runs from a checkout")
+is_installed = "autowrapt" in sys.modules and entry_points(group="adaroll")
+needs_installation = pytest.mark.skipif(not is_installed, reason="adaroll runs from a checkout")
 pytestmark = [pytest.mark.unpatched, pytest.mark.addon, needs_installation]
 
 LAUNCHER = ["-m", "adaroll"]
