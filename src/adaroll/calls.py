@@ -43,3 +43,8 @@ def copy_with(processor: Any, **attributes: Any) -> Any:
 def input_device(model: Any) -> torch.device:
     """Where the model takes its inputs. If its first layers are offloaded, it moves them from the CPU itself."""
     return torch.device("cpu") if model.device.type == "meta" else model.device
+
+
+def is_built_in(model: Any) -> bool:
+    """Whether the model's class is transformers' own, and neither remote code nor a user's."""
+    return type(model).__module__.startswith("transformers.")

@@ -37,9 +37,13 @@ def fork_cache(cache: Any, index: torch.Tensor) -> Any:
     return mapped(forked, lambda tensor: tensor.clone() if id(tensor) in shared else tensor)
 
 
+def decoder_cache(cache: Any) -> Any:
+    """Without an encoder-decoder's cross-attention."""
+    return getattr(cache, "self_attention_cache", cache)
+
+
 def decoder_layers(cache: Any) -> list[Any]:
-    """Without those of cross-attention."""
-    return getattr(getattr(cache, "self_attention_cache", cache), "layers", [])
+    return getattr(decoder_cache(cache), "layers", [])
 
 
 def copy_rows(cache: Any, sources: torch.Tensor, targets: torch.Tensor, tokens: slice) -> None:

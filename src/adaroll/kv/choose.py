@@ -5,7 +5,8 @@ from typing import Any
 
 from transformers import cache_utils
 
-from .caches import decoder_layers, is_callers, tensors_of
+from ..calls import is_built_in
+from .caches import decoder_cache, decoder_layers, is_callers, tensors_of
 from .devices import free_bytes, pace_of, rounded_up
 from .forked import ForkedRunner
 from .lockstep import LockstepRunner
@@ -61,7 +62,7 @@ def _fits_lockstep(prompts: Rows, count: int, max_new_tokens: int) -> bool:
     layers = decoder_layers(prompts.cache)
     return (
         {type(layer).__name__ for layer in layers or [None]} <= _ROW_LAYERS
-        and not getattr(getattr(prompts.cache, "self_attention_cache", prompts.cache), "offloading", False)
+        and not getattr(decoder_cache(prompts.cache), "offloading", False)
         and all(count * size <= free_bytes(at, prompts.model) // 2 for at, size in prompts.bytes_per_row().items())
         and bool((deepest_nodes(prompts, max_new_tokens) == max_new_tokens).all())
     )
@@ -94,7 +95,7 @@ def takes_tree_mask(model: Any) -> bool:
     """Whether the model gives the same results under a `TreeMask`."""
     config = model.config.get_text_config()
     return (
-        type(model).__module__.startswith("transformers.")
+        is_built_in(model)
         and model.config.model_type in MODEL_TYPES | WRAPPER_TYPES
         and config.model_type in MODEL_TYPES
         and not getattr(config, "alibi", False)

@@ -8,16 +8,13 @@ from typing import Any
 import transformers
 from transformers.utils import cached_file
 
+from ..calls import is_built_in
 from .text import is_mistral_common
 
 # The options of `from_pretrained` that say how to fetch files, and those that say which.
 _ACCESS = ("cache_dir", "force_download", "local_files_only", "proxies", "token", "trust_remote_code")
 _LOCATION = ("revision", "subfolder")
 _HEADS = {"score.weight", "classifier.weight", "classifier.out_proj.weight"}
-
-
-def is_built_in(model: Any) -> bool:
-    return type(model).__module__.startswith("transformers.")
 
 
 def load_model(name: Any, options: dict[str, Any]) -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.functional import logsigmoid
 
-from .checkpoint import is_built_in
+from ..calls import is_built_in
 from .contract import Rollouts, check_flags
 from .reading import ModelScorer
 from .text_model import TextModel
