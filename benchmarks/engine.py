@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import time
 
 import torch
 import transformers as hf
@@ -10,8 +9,9 @@ import transformers as hf
 import adaroll
 
 from . import common
-from .baselines import SAMPLE, same_sampling_kernel
+from .baselines import SAMPLE, Counted, same_sampling_kernel
 from .common import DEVICE, SMOL
+from .meter import Meter
 
 KEPT = {"keep_rollouts": True, "num_beams": 4, "branching_factor": 4}
 VOCABULARY = 1000
@@ -95,8 +95,12 @@ def engine_workloads(prompts, is_wanted):
     if is_wanted(row := "Engine: host time a token, at token 4,000 / at token 200"):
         yield row, 1.5, *([functools.partial(host_seconds, count)] for count in (4000, 200))
 
-    if is_wanted(row := "Engine: a TextScorer's time, 8,000-token prompt / 500"):
-        yield row, 2, *([functools.partial(scorer_seconds, prompts, length)] for length in (8000, 500))
+    for kind in "a TextScorer", "a cross-encoder", "a chat reward model", "the same beyond its window":
+        if is_wanted(row := f"Engine: host time of {kind}, 8,000-token prompt / 500"):
+            yield row, 2, *([functools.partial(scorer_seconds, kind, prompts, length)] for length in (8000, 500))
+
+    if is_wanted(row := "Engine: host time of a chat reward model beyond its window, 160 exchanges / 16"):
+        yield row, 10, *([functools.partial(scorer_seconds, "window", prompts, 40, count)] for count in (160, 16))
 
 
 def host_seconds(count):
@@ -110,19 +114,34 @@ def host_seconds(count):
     return sum(gaps[-100:])
 
 
-def scorer_seconds(prompts, length):
-    """Inside a scorer that reads the text, over 100 new tokens."""
-    tokenizer, seconds = hf.AutoTokenizer.from_pretrained(SMOL), []
+@functools.cache
+def reader(kind):
+    if "TextScorer" in kind:
+        return adaroll.TextScorer(lambda _, texts: list(map(len, texts)))
+    if "cross-encoder" in kind:
+        return adaroll.RewardRolloutScorer("cross-encoder/ms-marco-MiniLM-L6-v2")
+    tokenizer = hf.AutoTokenizer.from_pretrained(SMOL, model_max_length=512 if "window" in kind else 9000)
+    sizes = {"num_hidden_layers": 1, "vocab_size": len(tokenizer), "max_position_embeddings": 9000}
+    config = hf.LlamaConfig(**_DECODER | sizes, num_labels=1, pad_token_id=0)
+    return adaroll.RewardRolloutScorer(hf.LlamaForSequenceClassification(config).to(DEVICE), tokenizer=tokenizer)
 
-    class Timed(adaroll.TextScorer):
+
+def scorer_seconds(kind, prompts, length, exchanges=0):
+    """Inside a scorer and outside its model, over 100 new tokens of a chat whose messages have `length` tokens."""
+    tokenizer, seconds = hf.AutoTokenizer.from_pretrained(SMOL), []
+    model = narrow("Llama", num_hidden_layers=1, vocab_size=len(tokenizer))
+
+    class Timed(Counted):
         def score(self, rollouts):
-            start = time.perf_counter()
-            scores = super().score(rollouts)
-            seconds.append(time.perf_counter() - start)
+            with Meter(model).running() as meter:
+                start = common.clock()
+                scores = super().score(rollouts)
+                seconds.append(common.clock() - start - meter.seconds())
             return scores
 
-    model = narrow("Llama", num_hidden_layers=1, vocab_size=len(tokenizer))
-    inputs = common.encode(model, tokenizer, common.lengthened(tokenizer, prompts, length)[:1])
-    scorer = Timed(lambda _, texts: list(map(len, texts)), tokenizer)
-    model.generate(**inputs, roll_out_scorer=scorer, **KEPT, **SAMPLE, max_new_tokens=100)
+    texts = itertools.cycle(common.lengthened(tokenizer, prompts, length))
+    chat = [{"role": role, "content": next(texts)} for role in ["user", "assistant"] * exchanges + ["user"]]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(DEVICE)
+    options = {**KEPT, **SAMPLE, "max_new_tokens": 100, "tokenizer": tokenizer}
+    model.generate(**inputs, roll_out_scorer=Timed(reader(kind)), **options)
     return sum(seconds)

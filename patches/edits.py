@@ -173,39 +173,33 @@ def add_rollouts(tree):
     )
     tree.insert(
         UTILS,
-        '            "assistant_model": assistant_model,\n',
-        '            "roll_out_scorer": kwargs.pop("roll_out_scorer", None),\n',
-    )
-    tree.insert(
-        UTILS,
         "        # 0.b. If requested",  # after a repository has been handed `generate`'s `locals()`
         """\
         from .rollout.generate import rollout_search  # imported here because it needs this module
-        from .rollout.sampling import search_samples
-        from .rollout.settings import check_call, check_keywords, keywords_for_generate
+        from .rollout.settings import check_keywords, prepare_search
 
         check_keywords(kwargs, custom_generate)
-        search_fields = {}
-        if kwargs.get("roll_out_scorer") is not None:
-            changed, search_fields = keywords_for_generate(kwargs, generation_config, self.generation_config)
-            kwargs.update(changed)
-        asks_to_sample = search_samples(generation_config, kwargs)
+        roll_out_scorer = kwargs.pop("roll_out_scorer", None)
 
 """,
     )
-    tree.insert(
+    prepared = "generation_config, model_kwargs = self._prepare_generation_config(generation_config, **kwargs)"
+    tree.replace(
         UTILS,
-        "        generation_mode = generation_config.get_generation_mode(assistant_model)\n",
-        """\
-        if (roll_out_scorer := generation_mode_kwargs.get("roll_out_scorer")) is not None:
-            generation_config.do_sample = asks_to_sample
-            vars(generation_config).update(search_fields)
-            check_call(self, roll_out_scorer, generation_config, {**model_kwargs, **generation_mode_kwargs})
+        f"        {prepared}\n\n        generation_mode =",
+        f"""\
+        if roll_out_scorer is None:
+            {prepared}
+        else:
+            prepare = self._prepare_generation_config
+            generation_config, model_kwargs, generation_mode_kwargs["search_settings"] = prepare_search(
+                self, roll_out_scorer, generation_config, kwargs, generation_mode_kwargs, prepare
+            )
 
-""",
+        generation_mode =""",
     )
     refusal = 'GenerationMode.BEAM_SEARCH and "streamer" in generation_mode_kwargs'
-    tree.replace(UTILS, refusal, refusal + ' and "roll_out_scorer" not in generation_mode_kwargs')
+    tree.replace(UTILS, refusal, refusal + ' and "search_settings" not in generation_mode_kwargs')
     tree.replace(
         UTILS, "streamer.put(input_ids.cpu())", "streamer.put(input_ids[:: generation_config.num_beams].cpu())"
     )

@@ -13,15 +13,15 @@ RUFF = "0.14.10"  # the one that this release pins
 # The modules of the search and of the built-in scorers, each after those that it imports.
 SEARCH = """
     calls scorers/decoding scorers/generator scorers/contract
-    kv/tree kv/devices kv/caches kv/positions kv/rows kv/protocol kv/masks kv/slots kv/shared kv/forked kv/lockstep
-    kv/choose search/sampling search/rules search/settings search/recent search/extend search/draw search/trace
-    search/judge search/output search/strategies/ranking search/strategies/greedy_rollouts
-    search/strategies/kept_rollouts search/generate
+    kv/tree kv/devices kv/caches kv/positions kv/rows kv/runner kv/slots kv/shared kv/forked kv/fixed kv/choose
+    search/sampling search/rules search/settings search/picks search/recent search/grow search/trace search/judge
+    search/output search/strategies/ranking search/strategies/skipping search/strategies/greedy_rollouts
+    search/strategies/waves search/strategies/kept_rollouts search/generate
 """.split()
-SCORERS = [
-    f"scorers/{name}"
-    for name in "text keywords chat chat_format encoding checkpoint prefixes text_model reading models".split()
-]
+SCORERS = """
+    kv/prefixes scorers/text scorers/keywords scorers/chat scorers/chat_format scorers/encoding scorers/checkpoint
+    scorers/text_model scorers/reading scorers/models
+""".split()
 
 
 def read(path):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from .subject import NATIVE, choose, devices, generate, shared
+from .subject import NATIVE, choose, devices
 
 
 @pytest.fixture(autouse=True)
@@ -22,8 +22,7 @@ def _patch_on(request):
 @pytest.fixture
 def cpu_pace(monkeypatch):
     """Any device goes at `devices.CPU`, so that counts hold on it too. A test may set that to another pace."""
-    for module in choose, generate, shared:
-        monkeypatch.setattr(module, "pace_of", lambda device: devices.CPU)
+    monkeypatch.setattr(choose, "pace_of", lambda device: devices.CPU)
 
 
 def pytest_configure(config):

@@ -8,11 +8,11 @@ NATIVE = os.environ.get("TEST_SUBJECT") == "transformers"
 if NATIVE:
     sys.modules["adaroll"] = None  # importing it now fails
     from transformers import AdaptiveLogitsWarper, RolloutScorer
-    from transformers.generation.rollout import choose, devices, generate, lockstep, recent, shared
+    from transformers.generation.rollout import choose, devices, fixed, grow, recent, shared
 else:
     from adaroll import AdaptiveLogitsWarper, RolloutScorer
-    from adaroll.kv import choose, devices, lockstep, shared
-    from adaroll.search import generate, recent
+    from adaroll.kv import choose, devices, fixed, shared
+    from adaroll.search import grow, recent
 
 __all__ = [
     "NATIVE",
@@ -20,8 +20,8 @@ __all__ = [
     "RolloutScorer",
     "choose",
     "devices",
-    "generate",
-    "lockstep",
+    "fixed",
+    "grow",
     "recent",
     "shared",
 ]

@@ -10,11 +10,12 @@ import torch
 import transformers as hf
 
 from adaroll import KeywordRolloutScorer, RewardRolloutScorer, RolloutScorer, TextScorer
+from adaroll.scorers.encoding import Encoder
 
 from .templates import TEMPLATES, chat_tokenizer, legacy_tokenizer
 from .test_scorer_models import RELEVANCE, assistant, own_call, tiny_head, user
 from .test_scorers import rollouts_of, tokenizer_of
-from .tiny import DEVICE, GPT2, SMOL, assert_refused, batch, build
+from .tiny import DEVICE, FLAN, GPT2, SENTIMENT, SMOL, assert_refused, batch, build
 
 pytestmark = pytest.mark.addon
 shapes = pytest.mark.parametrize("shape", TEMPLATES)
@@ -353,3 +354,27 @@ def test_a_chat_that_fits_is_whole_and_a_longer_one_costs_no_more_tokenizing(mon
     monkeypatch.setattr(encoder, "_ids", lambda text, **options: characters.append(len(text)) or ids(text, **options))
     encoder.conversation(exchanges(1600), {})
     assert sum(characters) < 4 * 5 * 512
+
+
+@shapes
+def test_the_prompt_is_tokenized_once_and_as_the_whole_chat_would_be(shape, monkeypatch):
+    tokenizer = chat_tokenizer(shape)
+    encoder, chat = Encoder(tokenizer, 9000), [user("What then? " * 300)]
+    characters, ids = [], encoder._ids
+    monkeypatch.setattr(encoder, "_ids", lambda text, **options: characters.append(len(text)) or ids(text, **options))
+    for answer in "So it is", " and so ", "\n\nThus", "What then?", "n", "":
+        expected = tokenizer.apply_chat_template([*chat, assistant(answer)]).input_ids
+        assert list(encoder.conversation([*chat, assistant(answer)], {})[0]) == expected
+        if answer == "\n\nThus":
+            assert sum(characters) < 2 * len(chat[0]["content"])
+
+
+@pytest.mark.parametrize("name", [SENTIMENT, SMOL, FLAN])
+@pytest.mark.parametrize("filler", ["word ", "a, b.\n\n", "\x00 ", "字"])
+@pytest.mark.parametrize("answer", [None, "Short", "A long answer. " * 300])
+def test_the_end_of_a_long_text_is_encoded_as_if_all_of_it_had_been(name, filler, answer):
+    encoder = Encoder(tokenizer_of(name), 64)
+    texts = ["Some first words. " * 30 + filler * count + "The end" for count in (0, 70, 900)] + ["", " Brief"]
+    seconds = answer and [answer] * len(texts)
+    expected = encoder.tokenizer(texts, seconds, truncation=True, max_length=64).input_ids
+    assert all(list(ids) == each or not each for (ids, _), each in zip(encoder.texts(texts, seconds), expected))

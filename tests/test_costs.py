@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from adaroll import RolloutScorer
 from adaroll.kv import devices, forked
-from adaroll.search import extend, recent
+from adaroll.search import grow, recent
 
 from .tiny import Constant, HashScorer, assert_matches_oracle, batch, build, random_prompts, shared_model
 
@@ -55,10 +55,10 @@ def test_a_rollout_carries_over_to_the_next_step():
     assert sum(each.tokens for each in passes) == 39
 
 
-def test_the_ring_of_logits_saves_real_steps_their_own_pass(monkeypatch):
+def test_recent_logits_save_real_steps_their_own_pass(monkeypatch):
     options = {"num_beams": 1, "output_scores": True, "return_dict_in_generate": True}
     with_ring = len(passes_of(Constant(0, 0), **options))
-    monkeypatch.setattr(recent, "_BYTES", 1)
+    monkeypatch.setattr(recent, "_PASSES", 0)
     assert 1.3 * with_ring < len(passes_of(Constant(0, 0), **options))
 
 
@@ -150,7 +150,7 @@ PENALTIES = {"repetition_penalty": 1.2, "min_new_tokens": 20, "eos_token_id": 2}
 @pytest.mark.parametrize("options", [{}, PENALTIES], ids=["plain", "penalties"])
 def test_on_an_accelerator_nothing_crosses_between_a_rollouts_passes(model_type, options, monkeypatch):
     monkeypatch.setattr(devices, "CPU", devices.ACCELERATOR)
-    meter, runs, roll_out = Meter(model := one_layer(model_type)), [], extend.Extender.roll_out
+    meter, runs, roll_out = Meter(model := one_layer(model_type)), [], grow.Grower.grow
 
     def logged(*args):
         meter.log.clear()
@@ -158,13 +158,14 @@ def test_on_an_accelerator_nothing_crosses_between_a_rollouts_passes(model_type,
         runs.append(" ".join(meter.log))
         return leaves
 
-    monkeypatch.setattr(extend.Extender, "roll_out", logged)
+    monkeypatch.setattr(grow.Grower, "grow", logged)
     with meter:
         model.generate(
             **batch(random_prompts(8, 5)), max_new_tokens=20, roll_out_scorer=Arbitrary(), **USUAL, **options
         )
     assert max(run.count("pass") for run in runs) == 5
-    assert all(" ".join(["pass"] * run.count("pass")) in run for run in runs)
+    # In the last steps, a run also ends where one of its rows meets the length limit.
+    assert all(" ".join(["pass"] * run.count("pass")) in run for run in runs[:20])
 
 
 @pytest.mark.parametrize("pace", ["CPU", "ACCELERATOR"])

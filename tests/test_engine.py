@@ -2,13 +2,14 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
 
 from . import oracles
-from .subject import choose, devices, lockstep
-from .tiny import SEARCH, HashScorer, assert_matches_oracle, batch, build, random_prompts
+from .subject import choose, devices, fixed, grow
+from .tiny import DEVICE, SEARCH, HashScorer, assert_matches_oracle, batch, build, random_prompts
 
 KEPT = {"keep_rollouts": True, "num_beams": 2, "branching_factor": 4, "rollout_length": 3, "top_k": 0}
 HYBRID = {
@@ -63,8 +64,8 @@ def graphs():
 @pytest.fixture
 def copies(monkeypatch):
     """The cache and the tokens of each copy between rows."""
-    seen, copy_rows = [], lockstep.copy_rows
-    monkeypatch.setattr(lockstep, "copy_rows", lambda *args: seen.append((args[0], args[3])) or copy_rows(*args))
+    seen, copy_rows = [], fixed.copy_rows
+    monkeypatch.setattr(fixed, "copy_rows", lambda *args: seen.append((args[0], args[3])) or copy_rows(*args))
     return seen
 
 
@@ -113,7 +114,44 @@ def test_further_prompts_compile_at_most_two_shapes_and_the_cache_stays_in_place
     assert keys.shape[2] == 512 and keys._dynamo_static_input_type
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+def test_an_encoders_input_is_rounded_too(graphs):
+    model, options = build("t5"), {**KEPT, **graphs.options(), "roll_out_scorer": HashScorer(), "max_new_tokens": 5}
+    for length in 5, 9, 30, 17, 120, 64, 250, 300, 410:
+        model.generate(**batch(random_prompts(length)), **options)
+    assert len(graphs.shapes) == 3
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+@pytest.mark.parametrize("mode", ["shared or forked", "forked", "fixed", "compiled"])
+def test_one_search_of_a_batch_can_go_back(model_type, mode, graphs, monkeypatch):
+    if mode in ("forked", "fixed"):
+        monkeypatch.setattr(choose, "can_share", lambda *_: False)
+    monkeypatch.setattr(devices, "CPU", devices.ACCELERATOR if mode == "fixed" else devices.CPU)
+    steps_back, real = [0, 2, 0, 1, 9, 0, 4], grow.Grower.grow
+
+    def going_back(self, nodes, length):
+        depth = max(self.tree.depth[nodes[0]] - (steps_back.pop(0) if steps_back else 0), 0)
+        return real(self, np.where(self.tree.prompt[nodes] == 0, self.tree.ancestors(nodes, depth), nodes), length)
+
+    monkeypatch.setattr(grow.Grower, "grow", going_back)
+    model, options = build(model_type, **MODELS[model_type]), graphs.options() if mode == "compiled" else {}
+    assert_scores_are_the_models_own(model, random_prompts(6, 3), HashScorer(1, levels=4), **options)
+    assert not steps_back and len(graphs.shapes) <= 1
+
+
+@pytest.mark.skipif(DEVICE != "cuda" or not torch.cuda.get_arch_list(), reason="needs a real GPU")
+@pytest.mark.parametrize("keeps", [True, False])
+def test_under_cuda_graphs(keeps):
+    torch.compiler.reset()
+    model, prompts = build("llama"), random_prompts(6, 3)
+    for _ in range(3):  # warm-up, capture and replay
+        if keeps:
+            assert_scores_are_the_models_own(model, prompts, HashScorer(1, levels=4), cache_implementation="static")
+        else:
+            assert_matches_oracle(model, prompts, cache_implementation="static")
+
+
+@pytest.mark.parametrize("model_type", MODELS)
 @pytest.mark.parametrize("max_score", [0.0, math.inf])
 def test_compiled_greedy_rollouts_are_exact(model_type, max_score, graphs):
     model, settings = build(model_type, **MODELS[model_type]), SEARCH | {"eos_token_id": [3, 4, 5]}

@@ -9,8 +9,9 @@ import torch
 import transformers as hf
 
 from adaroll import GeneratorInfo, RewardRolloutScorer, Rollouts, RolloutScorer
+from adaroll.kv import prefixes
 from adaroll.kv.choose import MODEL_TYPES
-from adaroll.scorers import prefixes
+from adaroll.scorers.text_model import cached_logits, can_cache_prefixes
 
 from .test_scorer_models import tiny_head, user
 from .tiny import DEVICE, DISTILGPT2, SMOL, build, real, sharpened, unsharpened
@@ -29,7 +30,7 @@ def test_any_order_of_texts_gives_the_models_own_logits(model_type, window, monk
         pytest.skip("no sliding window")
     config = unsharpened(model_type, num_labels=2, **window).config
     model = sharpened(hf.AutoModelForSequenceClassification.from_config(config))
-    if not prefixes.can_cache_prefixes(model):
+    if not can_cache_prefixes(model):
         pytest.skip("read without a cache")
     cache, generator, known = prefixes.PrefixCache(model), random.Random(0), [(5, 6, 7)]
     for _ in range(12):
@@ -37,7 +38,8 @@ def test_any_order_of_texts_gives_the_models_own_logits(model_type, window, monk
         texts = [generator.choice(known)[: generator.randint(1, 30)] for _ in range(4)]
         texts = [text + tuple(generator.choices([0, 3, 4], k=generator.randrange(5))) for text in texts]
         expected = torch.cat([model(torch.tensor([text], device=DEVICE)).logits for text in texts]).cpu()
-        torch.testing.assert_close(cache.logits(texts, generator.choices([0, 1], k=4)), expected, atol=2e-3, rtol=1e-3)
+        logits = cached_logits(cache, texts, generator.choices([0, 1], k=4))
+        torch.testing.assert_close(logits, expected, atol=2e-3, rtol=1e-3)
         known += texts
 
 
@@ -45,12 +47,12 @@ def test_any_order_of_texts_gives_the_models_own_logits(model_type, window, monk
 def test_slots_are_used_again():
     cache = prefixes.PrefixCache(tiny_head("llama", real(DISTILGPT2)[1]))
     for step in range(100):
-        cache.logits([(5,) * 20 + (step, row, 1) for row in range(8)], [0] * 8)
-    assert cache.placement.used < 150
+        cache.last_states([(5,) * 20 + (step, row, 1) for row in range(8)], [0] * 8)
+    assert cache.storage.placement.used < 150
 
 
 def test_a_bidirectional_decoder_is_read_whole():
-    assert not prefixes.can_cache_prefixes(tiny_head("gemma2", real(SMOL)[1], use_bidirectional_attention=True))
+    assert not can_cache_prefixes(tiny_head("gemma2", real(SMOL)[1], use_bidirectional_attention=True))
 
 
 class Checked(RolloutScorer):

@@ -90,7 +90,7 @@ def test_a_rollout_length_beyond_the_length_limit(model_type):
 
 @pytest.mark.parametrize("beams", [1, 3])
 def test_real_steps_run_again_when_their_logits_are_gone(beams, monkeypatch):
-    monkeypatch.setattr(recent, "_BYTES", 4 * VOCAB * 5)
+    monkeypatch.setattr(recent, "_PASSES", 0.1)
     settings = SEARCH | {"num_beams": beams, "num_return_sequences": beams, "max_new_tokens": 12}
     assert_matches_oracle(shared_model("gpt2"), random_prompts(4, 2), settings=settings)
 

@@ -6,8 +6,7 @@ from transformers import StoppingCriteriaList, StopStringCriteria
 
 from adaroll import ClassifierRolloutScorer, KeywordRolloutScorer, RewardRolloutScorer, RolloutScorer, TextScorer
 from adaroll.search.generate import rollout_search
-from adaroll.search.sampling import search_samples
-from adaroll.search.settings import DEFAULTS, check_call, check_keywords, keywords_for_generate
+from adaroll.search.settings import DEFAULTS, check_keywords, prepare_search
 
 
 def _adopted(scorer):
@@ -23,21 +22,15 @@ def generate(model, generation_config=None, stopping_criteria=None, assistant_mo
     """Check the call, let `model.generate` prepare the inputs, and decode with rollouts."""
     check_keywords(kwargs)
     scorer = _adopted(kwargs.pop("roll_out_scorer", None))
-    sizes = {name: value for name in DEFAULTS if (value := kwargs.pop(name, None)) is not None}
-    changed, fields = keywords_for_generate(kwargs | sizes, generation_config, model.generation_config)
-    kwargs |= changed
-    sizes |= fields
     arguments = "inputs logits_processor prefix_allowed_tokens_fn negative_prompt_ids negative_prompt_attention_mask"
     forwarded = {name: kwargs.pop(name, None) for name in arguments.split()}
     mode = model._extract_generation_mode_kwargs(
         None, kwargs, kwargs.pop("synced_gpus", None), assistant_model, streamer
     )
 
-    config, model_kwargs = model._prepare_generation_config(generation_config, **kwargs)
-    if config.do_sample and not search_samples(generation_config, kwargs):
-        config.do_sample = kwargs["do_sample"] = False
-    vars(config).update(sizes)
-    check_call(model, scorer, config, {**model_kwargs, **mode})
+    prepare = model._prepare_generation_config
+    config, _, settings = prepare_search(model, scorer, generation_config, kwargs, mode, prepare)
+    kwargs = {name: value for name, value in kwargs.items() if name not in DEFAULTS} | {"do_sample": config.do_sample}
 
     # `generate` hands a callable neither the tokenizer nor the streamer, and cannot build stop strings for it.
     criteria = StoppingCriteriaList(stopping_criteria or [])
@@ -46,10 +39,9 @@ def generate(model, generation_config=None, stopping_criteria=None, assistant_mo
         kwargs["stop_strings"] = None
 
     def search(model, input_ids, inputs_tensor, **rest):
-        vars(rest["generation_config"]).update(sizes)
         if streamer is not None:
             streamer.put(input_ids[:: rest["generation_config"].num_beams].cpu())
-        return rollout_search(model, input_ids, roll_out_scorer=scorer, inputs_tensor=inputs_tensor, **mode, **rest)
+        return rollout_search(model, input_ids, search_settings=settings, inputs_tensor=inputs_tensor, **mode, **rest)
 
     forwarded.update(generation_config=generation_config, stopping_criteria=criteria)
     return model.generate(custom_generate=search, **forwarded, **kwargs)

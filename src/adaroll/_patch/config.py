@@ -12,7 +12,7 @@ from .switch import Method
 FIELDS = ("ada", *DEFAULTS)
 
 # Never saved: what the user chose (see search/sampling.py), and the mark of a call with a scorer (see generation.py).
-_PRIVATE = ("_chosen", "_rollout_call", "_kept_beams")
+_PRIVATE = ("_chosen", "_rollout_call")
 
 
 def _init(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:

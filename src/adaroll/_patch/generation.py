@@ -3,6 +3,7 @@
 import copy
 import threading
 from collections import UserDict
+from functools import partial
 from typing import Any
 
 import transformers
@@ -13,7 +14,7 @@ from ..calls import takes
 from ..scorers.generator import Batch
 from ..search.generate import contrastive_search, rollout_search
 from ..search.sampling import LIBRARY_DEFAULTS, choice
-from ..search.settings import check_call, check_forkable, check_keywords, conflict, keywords_for_generate
+from ..search.settings import Settings, check_forkable, check_keywords, conflict, prepare_search
 from . import switch
 from .sampling import ada_is_on, settle_sampling
 from .switch import Method
@@ -33,6 +34,7 @@ class _Call(UserDict[str, Any]):
         self.scorer = scorer
         self.batch = batch
         self.inputs: Any = None
+        self.settings: Settings | None = None
         self.hidden_beams = 0  # `num_beams`, while `generate` is told that there is one
         self.needs_patch = scorer is not None
         self.changes = switch.current()
@@ -73,12 +75,13 @@ def _prepare_generation_config(original: Method, self: Any, generation_config: A
     if getattr(self.generation_config, "roll_out_scorer", None) is not None:
         self.generation_config.validate()
     has_scorer = call is not None and call.scorer is not None
-    changed, fields = (
-        keywords_for_generate(kwargs, generation_config, self.generation_config) if has_scorer else ({}, {})
-    )
-    kwargs |= changed
-    config, model_kwargs = original(self, generation_config, *args, **kwargs)
-    vars(config).update(fields)
+    if call is not None and has_scorer:
+        prepare = partial(original, self)
+        config, model_kwargs, call.settings = prepare_search(
+            self, call.scorer, generation_config, kwargs, call, prepare
+        )
+    else:
+        config, model_kwargs = original(self, generation_config, *args, **kwargs)
 
     settle_sampling(config, self.generation_config, generation_config, kwargs, has_scorer)
     if call is not None and not has_scorer and config.keep_rollouts:  # which let it pass as a config for kept rollouts
@@ -86,7 +89,6 @@ def _prepare_generation_config(original: Method, self: Any, generation_config: A
     if call is not None and ada_is_on(config):
         call.needs_patch = True
     if call is not None and has_scorer:
-        check_call(self, call.scorer, config, {**model_kwargs, **call})
         config._rollout_call = call
     return config, model_kwargs
 
@@ -133,7 +135,7 @@ def _decode(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
     call = getattr(kwargs.get("generation_config"), "_rollout_call", None)
     if call is None:
         return original(self, *args, **kwargs)
-    kwargs.update(roll_out_scorer=call.scorer, inputs_tensor=call.inputs, pipeline_batch=call.batch)
+    kwargs.update(search_settings=call.settings, inputs_tensor=call.inputs, pipeline_batch=call.batch)
     return rollout_search(self, *args, **kwargs)
 
 

@@ -1,7 +1,7 @@
 """Whether a call samples. The first case that fits decides:
 
     the call has                    `do_sample` chosen in the call    it samples
-    a scorer and `keep_rollouts`    True, or none                     yes; `keywords_for_generate` has chosen it
+    a scorer and `keep_rollouts`    True, or none                     yes; `prepare_search` has chosen it
     a scorer                        any                               as `search_samples` says
     `ada` on                        True or False                     as chosen
     `ada` on from the model alone   no                                unless the model's own config chose False
@@ -16,7 +16,7 @@ from typing import Any
 
 from transformers.generation.configuration_utils import logger
 
-from ..search.sampling import LIBRARY_DEFAULTS, choice, search_samples
+from ..search.sampling import LIBRARY_DEFAULTS, choice
 
 
 def ada_is_on(config: Any) -> bool:
@@ -31,7 +31,7 @@ def settle_sampling(config: Any, stored: Any, passed: Any, kwargs: dict[str, Any
     is_models_ada = kwargs.get("ada") is None and getattr(passed, "ada", None) is None
 
     if has_scorer:
-        config.do_sample = search_samples(passed, kwargs)
+        pass  # `prepare_search` has decided
     elif ada_is_on(config) and chosen["do_sample"] is not None:
         config.do_sample = bool(chosen["do_sample"])
     elif ada_is_on(config) and is_models_ada and choice(stored, "do_sample") is False:

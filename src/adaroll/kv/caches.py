@@ -56,10 +56,17 @@ def copy_rows(cache: Any, sources: torch.Tensor, targets: torch.Tensor, tokens: 
             state[targets.to(state.device)] = state[sources.to(state.device)]
 
 
-def mark_addresses(cache: Any) -> None:
-    """Tell the compiler that a fork of a static cache stays where it is, as the original did."""
-    for tensor in tensors_of(cache) if cache.is_compileable else ():
+def keep_addresses(cache: Any, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Move a static cache into the `tensors` that an earlier call returned, so that compiled code finds it there."""
+    if not cache.is_compileable:
+        return []
+    if tensors:
+        homes = iter(tensors)
+        vars(cache).update(mapped(vars(cache), lambda tensor: next(homes).copy_(tensor)))
+        return tensors
+    for tensor in tensors_of(cache):
         torch._dynamo.mark_static_address(tensor)
+    return tensors_of(cache)
 
 
 def tensors_of(cache: Any) -> list[torch.Tensor]:

@@ -1,20 +1,21 @@
-"""The one place that chooses a runner."""
+"""The one place that chooses a runner and its cache."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
+import torch
 from transformers import cache_utils
 
 from ..calls import is_built_in
 from .caches import decoder_cache, decoder_layers, is_callers, tensors_of
 from .devices import free_bytes, pace_of, rounded_up
+from .fixed import FixedRunner
 from .forked import ForkedRunner
-from .lockstep import LockstepRunner
 from .positions import deepest_nodes, fixed_rotary_length
-from .protocol import Needs, Runner
 from .rows import Rows
-from .shared import SharedRunner
-from .tree import Tree
+from .runner import Needs, Runner
+from .shared import CompiledSharedRunner, SharedRunner
 
 # Models that place tokens by `position_ids` alone and apply a 4-D mask as given. Others can be silently wrong under
 # such a mask, so this lists only those that the tests compare with a cache-free search.
@@ -36,28 +37,40 @@ _SHARED_TEXTS = 64  # for one prompt. So many are worth sharing a cache for, how
 _CPU_LOGITS_BYTES = 64 << 20  # for one pass. Processors make several copies
 
 
-def choose_runner(prompts: Rows, tree: Tree, needs: Needs) -> Runner:
-    device, pace = prompts.model.device, pace_of(prompts.model.device)
-    logits_bytes = _CPU_LOGITS_BYTES if device.type == "cpu" else free_bytes(device, prompts.model) // 16
-    max_rows = max(min(pace.max_rows, logits_bytes // prompts.logits[0].nbytes), 1)
-    if not needs.internals and _pays_to_share(prompts, needs) and can_share(prompts, needs.max_new_tokens):
-        return SharedRunner(prompts, tree, max_rows, needs)
+def start_runner(
+    model: Any, ids: torch.Tensor, config: Any, kwargs: dict[str, Any], copies: int, needs: Needs
+) -> Runner:
+    """A runner that has read the prompts, each of which `generate` has repeated `copies` times.
 
-    count = len(prompts.ids) * needs.texts
-    are_rows_free = count <= (max_rows if needs.compiled else min(max_rows, pace.idle_rows))
-    if needs.in_lockstep and are_rows_free and _fits_lockstep(prompts, count, needs.max_new_tokens):
-        return LockstepRunner(prompts, tree, needs.texts, needs.max_new_tokens, needs.compiled)
-    return ForkedRunner(prompts, tree, max_rows)
+    It compiles its passes if `generate`'s own sampling would.
+    """
+    compiled = None
+    if model._valid_auto_compile_criteria(kwargs, config):
+        compiled = model.get_compiled_call(config.compile_config)
+        kwargs = kwargs | {"cache": _cache_for_compiling(model, kwargs["cache"], config, needs)}
+    prompts = Rows.prefill(model, ids, config, kwargs, copies)
+
+    pace = pace_of(model.device)
+    logits_bytes = _CPU_LOGITS_BYTES if model.device.type == "cpu" else free_bytes(model.device, model) // 16
+    pace = replace(pace, max_rows=max(min(pace.max_rows, logits_bytes // prompts.logits[0].nbytes), 1))
+    if not needs.internals and _pays_to_share(prompts, needs) and can_share(prompts, needs.max_new_tokens):
+        return (CompiledSharedRunner if compiled else SharedRunner)(prompts, needs, pace, compiled)
+
+    count = len(prompts.ids) * needs.branches
+    if type(prompts.cache) is cache_utils.DynamicCache:  # which cannot be compiled
+        compiled = None
+    is_worth_fixing = compiled or needs.in_lockstep and count <= pace.idle_rows
+    if is_worth_fixing and count <= pace.max_rows and _fits_fixed_rows(prompts, count, needs.max_new_tokens):
+        return FixedRunner(prompts, needs, pace, compiled)
+    return ForkedRunner(prompts, needs, pace, None)
 
 
 def _pays_to_share(prompts: Rows, needs: Needs) -> bool:
     """Each row attends to the new tokens of all its prompt's texts, which a long prompt makes up for."""
-    if needs.texts <= _SHARED_TEXTS or prompts.cache is None:
-        return True
-    return (needs.texts - _SHARED_TEXTS) * needs.max_new_tokens <= _SHARED_TEXTS * int(prompts.cache.get_seq_length())
+    return (needs.texts - _SHARED_TEXTS) * needs.max_new_tokens <= _SHARED_TEXTS * prompts.length
 
 
-def _fits_lockstep(prompts: Rows, count: int, max_new_tokens: int) -> bool:
+def _fits_fixed_rows(prompts: Rows, count: int, max_new_tokens: int) -> bool:
     """Whether `count` rows fit in memory, can be copied in place, and all have positions up to the length limit."""
     layers = decoder_layers(prompts.cache)
     return (
@@ -68,7 +81,7 @@ def _fits_lockstep(prompts: Rows, count: int, max_new_tokens: int) -> bool:
     )
 
 
-def cache_for_compiling(model: Any, cache: Any, config: Any, in_lockstep: bool) -> Any:
+def _cache_for_compiling(model: Any, cache: Any, config: Any, needs: Needs) -> Any:
     """The cache to read the prompts into, in place of the static one that `generate` has just made.
 
     It is such that later passes, and most later calls, compile no new shape.
@@ -76,8 +89,8 @@ def cache_for_compiling(model: Any, cache: Any, config: Any, in_lockstep: bool) 
     layers = decoder_layers(cache)
     if is_callers(cache) or any(each.ndim for each in tensors_of(layers)):  # it is allocated already
         return cache
-    if not in_lockstep:  # the shared runner takes this one over, into slots of fixed shape
-        return cache_utils.DynamicCache(config=model.config) if takes_tree_mask(model) else cache
+    if takes_tree_mask(model) and not (needs.in_lockstep or needs.internals):
+        return cache_utils.DynamicCache(config=model.config)  # which the shared runner moves into slots of fixed shape
     length = model._previous_max_cache_length
     if length != config.max_cache_len:
         positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or math.inf
@@ -92,7 +105,7 @@ def cache_for_compiling(model: Any, cache: Any, config: Any, in_lockstep: bool) 
 
 
 def takes_tree_mask(model: Any) -> bool:
-    """Whether the model gives the same results under a `TreeMask`."""
+    """Whether the model gives the same results under the masks of a `SlotCache`."""
     config = model.config.get_text_config()
     return (
         is_built_in(model)

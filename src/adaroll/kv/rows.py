@@ -4,11 +4,13 @@ from collections import Counter
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 from transformers import Cache
 from transformers.modeling_outputs import CausalLMOutput
 
 from .. import calls
 from .caches import fork_cache, is_callers, is_recurrent, mapped, tensors_of
+from .devices import rounded_up
 from .positions import fixed_rotary_length
 
 # The inputs of a text model that have one row for each sequence.
@@ -33,6 +35,7 @@ class Rows:
     def __init__(self, model: Any, ids: torch.Tensor, kwargs: dict[str, Any]):
         self.model, self.ids, self.kwargs = model, ids, kwargs
         self.outputs: Any = None
+        self.length = 0  # of prompts: the tokens that they had read at first
         # Of prompts: the rows as `generate` repeated them, if the caller's cache came with those.
         self.repeated: Rows | None = None
 
@@ -50,6 +53,7 @@ class Rows:
             rows = rows._select_inputs(first)
         rows._absorb(model._prefill(rows.ids, config, rows.kwargs))
         prompts = rows.select(first) if repeated else rows
+        prompts.length = ids.shape[1] if rows.cache is None else int(rows.cache.get_seq_length())
         prompts.repeated = rows if repeated and is_callers(rows.cache) else None
         # Copies, since these are read after later passes, and a CUDA graph overwrites its outputs.
         index = first.cpu() if repeated else torch.arange(len(first), device="cpu")
@@ -65,11 +69,6 @@ class Rows:
         """For each row's next token, shape (n, vocabulary)."""
         return self.outputs.logits[:, -1].to(self.ids.device, torch.float32)
 
-    @property
-    def hidden_states(self) -> torch.Tensor:
-        """Of the last layer and pass, shape (n, tokens, hidden)."""
-        return (self.outputs.get("decoder_hidden_states") or self.outputs.hidden_states)[-1]
-
     def internals(self, index: Any) -> dict[str, Any]:
         """The attentions and hidden states of the last pass, at the rows `index`."""
         wanted = ("attentions", "hidden_states", "cross_attentions", "decoder_attentions", "decoder_hidden_states")
@@ -83,12 +82,30 @@ class Rows:
             sizes[tensor.device] += tensor.nbytes
         return {device: size // len(self.ids) + 1 for device, size in sizes.items()}
 
-    def select(self, index: torch.Tensor) -> "Rows":
+    def select(self, index: Any) -> "Rows":
         """An independent copy of the rows at `index`, which may repeat. It has no `outputs` yet."""
+        index = torch.as_tensor(index, device=self.ids.device)
         rows, cache = self._select_inputs(index), self.cache
         if cache is not None:
             forked = fork_cache(cache, index)
             rows.kwargs = {name: forked if value is cache else value for name, value in rows.kwargs.items()}
+        return rows
+
+    def with_rounded_source(self) -> "Rows":
+        """The same rows. An encoder's output is padded to one of a few lengths, since each is a shape to compile."""
+        if not self.model.config.is_encoder_decoder:
+            return self
+        rows = self.select(range(len(self.ids)))
+        encoded, mask = rows.kwargs["encoder_outputs"], rows.kwargs.get("attention_mask")
+        length = encoded.last_hidden_state.shape[1]
+        more = (0, 0, 0, rounded_up(length, least=256) - length)
+        encoded.last_hidden_state = pad(encoded.last_hidden_state, more)
+        rows.kwargs["attention_mask"] = pad(
+            rows.ids.new_ones(len(rows.ids), length) if mask is None else mask, more[2:]
+        )
+        for layer in rows.cache.cross_attention_cache.layers:
+            layer.keys, layer.values = pad(layer.keys, more), pad(layer.values, more)
+            layer.max_cache_len = layer.keys.shape[2]
         return rows
 
     def step(self, tokens: torch.Tensor, forward: Any = None) -> None:
@@ -108,21 +125,24 @@ class Rows:
             return cache if len(index) == len(spread) else fork_cache(cache, first_of_each)
         rows = self if len(index) == len(self.ids) else self.select(index)
         if tokens.shape[1]:
-            rows._read(tokens)
+            rows.read(tokens, may_start_over=True)
         vars(self.cache).update(vars(rows.cache))
         return self.cache
 
-    def _read(self, tokens: torch.Tensor) -> None:
+    def read(self, tokens: torch.Tensor, may_start_over: bool) -> None:
         """Append several tokens to each row: in one pass, where that gives what a pass for each would."""
-        known, count = int(self.cache.get_seq_length()), tokens.shape[1]
+        config, count = self.model.config.get_text_config(), tokens.shape[1]
+        known = 0 if self.cache is None else int(self.cache.get_seq_length())
         # Some recurrent layers forget their state when they get several tokens, so those read the whole text again.
+        # They cannot if the call has passed only its end.
         rereads = is_recurrent(self.cache)
-        config = self.model.config.get_text_config()
         if (
-            config.model_type in _ONE_TOKEN_A_PASS
+            count == 1
+            or self.cache is None
+            or config.model_type in _ONE_TOKEN_A_PASS
             or self.model.is_remote_code()
             or known + count > fixed_rotary_length(config)
-            or (rereads and known != self.ids.shape[1])  # the call has passed only the end of the text
+            or (rereads and not (may_start_over and known == self.ids.shape[1]))
         ):
             for column in tokens.T:
                 self.step(column)
@@ -132,7 +152,8 @@ class Rows:
         for _ in range(count - 1):  # the mask and the positions already cover one more token
             self._absorb(CausalLMOutput())
         self.ids = torch.cat([self.ids, tokens], dim=1)
-        calls.decode(self.model, self.ids, self.kwargs | {"is_first_iteration": rereads}, count + known * rereads)
+        kwargs = self.kwargs | {"is_first_iteration": rereads}
+        self._absorb(calls.decode(self.model, self.ids, kwargs, count + known * rereads))
 
     def _absorb(self, outputs: Any) -> None:
         self.outputs = outputs
@@ -168,7 +189,7 @@ class _RereadRows(Rows):
         super().__init__(model, ids, {"attention_mask": kwargs.get("attention_mask")})
         self.config = config
 
-    def select(self, index: torch.Tensor) -> "_RereadRows":
+    def select(self, index: Any) -> "_RereadRows":
         inputs = self._select_inputs(index)
         return _RereadRows(self.model, inputs.ids, self.config, inputs.kwargs)
 

@@ -12,21 +12,24 @@ class Tree:
     """Continuations of the prompts, with common beginnings stored once.
 
     A node is an integer that indexes the arrays below, which live on the host. The number of a freed node is used
-    again, but never its `serial`. Only the tree's own methods write to the arrays.
+    again, but never its `serial`.
     """
 
     def __init__(self, num_prompts: int, fan_out: int):
+        self.fan_out = fan_out
         self.serial = np.zeros(1, np.int64)  # 0 for a free node
         self.parent = np.zeros(1, np.int64)
         self.token = np.zeros(1, np.int64)  # the last of the continuation
         self.depth = np.zeros(1, np.int64)  # the length of the continuation
         self.prompt = np.zeros(1, np.int64)
         self.ended = np.zeros(1, bool)
+        self.log_prob = np.zeros(1, np.float64)  # of a continuation that was sampled
+        self.slot = np.zeros(1, np.int64)  # where a shared cache holds its keys and values, or 0
         # A node is expanded once the model's prediction after it is known.
         self.expanded = np.zeros(1, bool)
         self.next_tokens = np.zeros((1, fan_out), np.int32)  # the likeliest, best first
         self.next_log_probs = np.zeros((1, fan_out), np.float32)  # -inf where fewer are allowed
-        self.greedy_child = np.zeros(1, np.int64)
+        self.child = np.zeros(1, np.int64)  # that a rollout last went on to, or `NONE` at a dead end
 
         self._children: dict[int, int] = {}  # by `_edges`
         self._free = np.zeros(0, np.int64)
@@ -38,11 +41,6 @@ class Tree:
 
     def __len__(self) -> int:
         return len(self.roots) + len(self._children)
-
-    @property
-    def capacity(self) -> int:
-        """Every node is below this number."""
-        return len(self.serial)
 
     def find(self, parents: np.ndarray, tokens: np.ndarray) -> np.ndarray:
         """Each parent's child by this token, or `NONE`."""
@@ -62,11 +60,17 @@ class Tree:
         self.ended[nodes] = ended
         return nodes
 
-    def expand(self, nodes: np.ndarray, tokens: np.ndarray, log_probs: np.ndarray, greedy_child: np.ndarray) -> None:
+    def expand(self, nodes: np.ndarray, tokens: np.ndarray, log_probs: np.ndarray, children: np.ndarray) -> None:
         self.expanded[nodes] = True
-        self.next_tokens[nodes] = tokens
-        self.next_log_probs[nodes] = log_probs
-        self.greedy_child[nodes] = greedy_child
+        self.next_tokens[nodes] = tokens[:, : self.fan_out]
+        self.next_log_probs[nodes] = log_probs[:, : self.fan_out]
+        self.child[nodes] = children
+
+    def ancestors(self, nodes: np.ndarray, depth: int) -> np.ndarray:
+        """Each node's ancestor at this depth, or the node itself if it is no deeper."""
+        for _ in range(self.depth[nodes].max() - depth):
+            nodes = np.where(self.depth[nodes] > depth, self.parent[nodes], nodes)
+        return nodes
 
     def paths(self, nodes: np.ndarray) -> np.ndarray:
         """The nodes from each root's child down to each node, shape (n, greatest depth), padded with `NONE`."""
@@ -96,7 +100,7 @@ class Tree:
 
     def keep(self, subtrees: np.ndarray, others: np.ndarray) -> None:
         """Free every node but these, their ancestors, and the descendants of `subtrees`."""
-        kept = np.zeros(self.capacity, bool)
+        kept = np.zeros(len(self.serial), bool)
         kept[subtrees] = True
         kept[NONE] = False
         # From the top down, one depth at a time.
@@ -114,19 +118,19 @@ class Tree:
         kept[NONE] = True
 
         freed = np.flatnonzero(~kept & (self.serial > 0))
-        self.serial[freed] = 0
+        self.serial[freed] = self.slot[freed] = 0
         self._free = np.concatenate([freed, self._free])
-        # A node that has lost its greedy child has to be expanded again.
-        orphaned = ~kept[self.greedy_child]
+        # A node that has lost its `child` has to be expanded again.
+        orphaned = ~kept[self.child]
         self.expanded[orphaned] = False
-        self.greedy_child[orphaned] = NONE
+        self.child[orphaned] = NONE
         for edge in _edges(self.parent[freed], self.token[freed]).tolist():
             del self._children[edge]
 
     def _allocate(self, count: int) -> np.ndarray:
         if count > len(self._free):
-            start, more = self.capacity, max(count, self.capacity)
-            for name in _ARRAYS:
+            start, more = len(self.serial), max(count, len(self.serial))
+            for name in _ARRAYS.split():
                 array = getattr(self, name)
                 setattr(self, name, np.concatenate([array, np.zeros((more, *array.shape[1:]), array.dtype)]))
             self._free = np.concatenate([self._free, np.arange(start, start + more)])
@@ -134,11 +138,19 @@ class Tree:
         self.serial[nodes] = self._last_serial + 1 + np.arange(count)
         self._last_serial += count
         self.expanded[nodes] = False
-        self.greedy_child[nodes] = NONE
+        self.child[nodes] = NONE
         return nodes
 
 
-_ARRAYS = "serial parent token depth prompt ended expanded next_tokens next_log_probs greedy_child _path_row".split()
+_ARRAYS = "serial parent token depth prompt ended log_prob slot expanded next_tokens next_log_probs child _path_row"
+
+
+def ranks(values: np.ndarray) -> np.ndarray:
+    """For each value, how many equal ones stand before it."""
+    order = values.argsort(kind="stable")
+    counts = np.empty_like(values)
+    counts[order] = np.arange(len(values)) - values[order].searchsorted(values[order])
+    return counts
 
 
 def _edges(parents: np.ndarray, tokens: np.ndarray) -> np.ndarray:

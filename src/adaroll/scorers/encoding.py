@@ -5,7 +5,7 @@ import itertools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ Encoded = tuple[tuple[int, ...], tuple[int, ...]]  # token ids, and their token 
 
 _ESCAPE = "\ue001"  # a private-use character, put inside text that spells a special token so that it spells none
 _TOKEN_BYTES, _FRAME_BYTES = 4, 20  # rough sizes of a token, and of what a template writes around a message
+_SPARE_WORDS = 16  # that are tokenized before a window's first, since the first words of a text may split differently
+_HEADER_CHARACTERS = 256  # the most that a template writes between its last special token and an answer
 _settings_lock = threading.Lock()  # a call to a tokenizer first writes its settings into the tokenizer
 
 
@@ -40,6 +42,16 @@ class Encoder:
         return self.tokenizer.sep_token_id in self.texts(["a"], ["b"])[0][0][:-1]
 
     def texts(self, texts: Sequence[str], second_texts: Sequence[str] | None = None) -> list[Encoded]:
+        """Of a long first text, only as many words are tokenized as it takes to fill the window."""
+        if any(len(text.encode()) > self.window for text in second_texts or ()):  # either may be the one to be cut
+            return self._truncated(texts, second_texts)
+        ends = [_last_words(text, self.window + _SPARE_WORDS) for text in texts]
+        rows = self._truncated(ends, second_texts)
+        # Some words have no tokens.
+        is_enough = all(len(ids) == self.window or end is text for (ids, _), end, text in zip(rows, ends, texts))
+        return rows if is_enough else self._truncated(texts, second_texts)
+
+    def _truncated(self, texts: Sequence[str], second_texts: Sequence[str] | None) -> list[Encoded]:
         if len(texts) == 0:
             return []
         columns = [[self._defused(text) for text in column] for column in (texts, second_texts) if column is not None]
@@ -151,11 +163,20 @@ class Encoder:
     def _templated(self, messages: Conversation, context: dict[str, Any]) -> list[int]:
         text = self._rendered(self._escaped(messages), self._escaped(context))
         if _ESCAPE not in text:
-            return self._ids(text, literal=False)
+            return self._ids_from(text, text.rfind(text_of(messages[-1]).strip()))
         ids = []  # the special tokens left in the text are the template's own
         for between, token in zip(self.special.split(text), [*self.special.findall(text), ""]):
             ids += self._ids(self._defused(between.replace(_ESCAPE, ""))) + self._ids(token, literal=False)
         return ids
+
+    def _ids_from(self, text: str, new: int) -> list[int]:
+        """Of a text that has been seen up to the character `new`. Tokenizing starts afresh at each special token."""
+        for found in list(self.special.finditer(text, max(new - _HEADER_CHARACTERS, 0), new))[-1:]:
+            # Both halves have the token, since it may swallow the spaces on either side.
+            head, tail = _known_ids(self, text[: found.end()]), self._ids(text[found.start() :], literal=False)
+            if head[-1:] == tail[:1] == [self.tokenizer.convert_tokens_to_ids(found[0])]:
+                return head + tail[1:]
+        return self._ids(text, literal=False)
 
     def _escaped(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -168,6 +189,22 @@ class Encoder:
         """Without `excess` tokens of the first text."""
         for place, message in enumerate(messages):
             if content := text_of(message):
-                cut = max(len(self.tokenizer.decode(self._ids(content)[:excess])), 1)
+                cut = _characters_of(self, content, excess)
                 return [*messages[:place], {**message, "content": content[cut:]}, *messages[place + 1 :]]
         raise ValueError(f"The scorer's chat template alone is longer than its window of {self.window} tokens.")
+
+
+@lru_cache(maxsize=64)
+def _known_ids(encoder: Encoder, text: str) -> list[int]:
+    return encoder._ids(text, literal=False)
+
+
+@lru_cache(maxsize=64)
+def _characters_of(encoder: Encoder, text: str, tokens: int) -> int:
+    """How many characters the first `tokens` of the text take, and at least one."""
+    return max(len(encoder.tokenizer.decode(encoder._ids(text)[:tokens])), 1)
+
+
+def _last_words(text: str, count: int) -> str:
+    first, *others = text.rsplit(maxsplit=count) or [""]
+    return text[len(first) :] if len(others) == count else text

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from ..calls import input_device, takes
+from ..kv.choose import MODEL_TYPES, takes_tree_mask
 from ..kv.positions import fixed_rotary_length
+from ..kv.prefixes import PrefixCache, Tokens
 from .checkpoint import load_model, load_tokenizer, tokenizer_place, window_of
 from .contract import check_integer
 from .encoding import Encoded, Encoder
 from .generator import GeneratorInfo
-from .prefixes import PrefixCache, can_cache_prefixes
 
 _CPU_PADDING = 48  # tokens in one batch. On a CPU, more of them cost more than another pass
 _PROBE_TOKENS = 8
@@ -75,7 +76,7 @@ class TextModel:
         if generator is not None and generator._scratch is not None and self._suit_prefixes(rows):
             prefixes = generator._once(self, lambda: self._prefix_cache(rows[0]))
             if prefixes is not None:
-                return prefixes.logits([ids for ids, _ in rows], prompts)
+                return cached_logits(prefixes, [ids for ids, _ in rows], prompts)
         return self._whole(rows)
 
     def _whole(self, rows: Sequence[Encoded]) -> torch.Tensor:
@@ -94,7 +95,7 @@ class TextModel:
         ids = sample[0][-_PROBE_TOKENS:]
         texts = [ids, ids[:1] + ids[:0:-1]]  # equally long, and with one token in common
         direct = self._whole([(text, (0,) * len(text)) for text in texts])
-        cached = PrefixCache(self.unwrapped).logits(texts, [0, 0])
+        cached = cached_logits(PrefixCache(self.unwrapped), texts, [0, 0])
         return PrefixCache(self.unwrapped) if self._agree(direct, cached, rounding=3e-4) else None
 
     def _suit_prefixes(self, rows: Sequence[Encoded]) -> bool:
@@ -165,6 +166,32 @@ class TextModel:
                 "text. Call it in a TextScorer instead."
             )
         return logits.reshape(len(batch), -1).float().cpu()
+
+
+def can_cache_prefixes(model: Any) -> bool:
+    """Whether the model is a causal decoder that scores one token's last hidden state with its `score` layer."""
+    config = model.config
+    return (
+        config.model_type in MODEL_TYPES
+        and takes_tree_mask(model)
+        and type(model).__name__.endswith("ForSequenceClassification")
+        and hasattr(model, "score")
+        and getattr(config, "is_causal", True)
+        and not getattr(config, "use_bidirectional_attention", False)
+    )
+
+
+def cached_logits(prefixes: PrefixCache, texts: Sequence[Tokens], prompts: Sequence[int]) -> torch.Tensor:
+    """Shape (len(texts), labels). Such a model scores the last token that is not padding."""
+
+    def without_padding(text: Tokens) -> Tokens:
+        end = len(text)
+        while end > 1 and text[end - 1] == getattr(prefixes.model.config, "pad_token_id", None):
+            end -= 1
+        return text[:end]
+
+    states = prefixes.last_states(list(map(without_padding, texts)), prompts)
+    return prefixes.model.score(states[None])[0].float().cpu()
 
 
 def _length(row: Encoded) -> int:

@@ -14,8 +14,7 @@ from transformers.generation.utils import (
 
 from ..kv.caches import is_callers
 from ..kv.devices import upload
-from ..kv.rows import Rows
-from ..kv.tree import NONE, Tree
+from ..kv.runner import Runner
 from .trace import Trace, Tracer
 
 
@@ -49,24 +48,17 @@ class Recorder:
     """Collects what the call asked to see of each real step, and builds the output."""
 
     def __init__(
-        self,
-        prompts: Rows,
-        tree: Tree,
-        config: Any,
-        model_kwargs: dict[str, Any],
-        streamer: Any,
-        tracer: Tracer | None = None,
+        self, runner: Runner, config: Any, model_kwargs: dict[str, Any], streamer: Any, tracer: Tracer | None
     ):
-        self.prompts = prompts
-        self.tree = tree
+        self.runner = runner
+        self.prompts = runner.prompts
+        self.tree = runner.tree
         self.config = config
         self.streamer = streamer
         self.streamed = 0
         self.tracer = tracer
-        self.vocab_size = prompts.logits.shape[1]
-        self.is_encoder_decoder = prompts.model.config.is_encoder_decoder
-        self.wants_internals = bool(config.output_attentions or config.output_hidden_states)
-        wants_any = self.wants_internals or config.output_scores or config.output_logits
+        self.is_encoder_decoder = self.prompts.model.config.is_encoder_decoder
+        wants_any = runner.needs.internals or config.output_scores or config.output_logits
         self.wants_steps = bool(config.return_dict_in_generate and wants_any)
 
         self.fields: dict[str, Any] = {}
@@ -125,42 +117,4 @@ class Recorder:
 
     def _cache_after(self, prompts: np.ndarray, sequences: torch.Tensor) -> Any:
         """A cache that the caller gets to see holds all but the last token, as after `generate`'s other methods."""
-        generated = sequences[:, self.prompts.ids.shape[1] : -1]
-        return self.prompts.cache_after(upload(prompts, sequences.device), generated)
-
-
-class DrawnSteps:
-    """For a strategy that knows its real steps only at the end: what the model said before each token in the tree."""
-
-    def __init__(self, recorder: Recorder):
-        self.recorder = recorder
-        self.tree = recorder.tree
-        self.by_serial: dict[int, Any] = {}
-
-    def add(
-        self, nodes: np.ndarray, rows: np.ndarray, scores: torch.Tensor, logits: torch.Tensor, internals: Any
-    ) -> None:
-        config = self.recorder.config
-        wanted = scores if config.output_scores else scores[:, :0], logits if config.output_logits else logits[:, :0]
-        by_row = {row: (*(each[[row]] for each in wanted), internals(np.array([row]))) for row in set(rows.tolist())}
-        self.by_serial.update(zip(self.tree.serial[nodes].tolist(), map(by_row.get, rows.tolist())))
-
-    def forget_freed(self) -> None:
-        alive = set(self.tree.serial.tolist())
-        self.by_serial = {serial: step for serial, step in self.by_serial.items() if serial in alive}
-
-    def record(self, nodes: np.ndarray) -> None:
-        """Record the steps that led to these nodes, a row for each. One that has ended borrows the longest's."""
-        paths = self.tree.paths(nodes)
-        paths = np.where(paths == NONE, paths[self.tree.depth[nodes].argmax()], paths)
-        for serials in self.tree.serial[paths.T].tolist():
-            self.recorder.record(*_joined([self.by_serial[serial] for serial in serials]))
-
-
-def _joined(items: list[Any]) -> Any:
-    """Equally nested containers of tensors, as one whose tensors are concatenated."""
-    if isinstance(items[0], dict):
-        return {name: _joined([item[name] for item in items]) for name in items[0]}
-    if isinstance(items[0], tuple):
-        return tuple(_joined(list(parts)) for parts in zip(*items))
-    return None if items[0] is None else torch.cat(items)
+        return self.runner.cache_after(prompts, sequences[:, self.prompts.ids.shape[1] : -1])

@@ -1,33 +1,57 @@
-"""A bounded memory of whole rows of logits."""
+"""A memory of what the model said in rollouts, which saves a real step its own pass."""
+
+import math
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 
-from ..kv.devices import upload
+from ..kv.runner import Runner
 
-_BYTES = 1 << 26
+_PASSES = 2  # it has room for the logits of so many passes of the greatest width
 
 
-class RecentLogits:
-    """A ring of the latest rows. It saves a real step its own pass, if that needs more than the tree's few tokens."""
+class RecentOutputs:
+    """Holds the latest rows of logits. With `keeps_all`, it holds the logits and internals of the whole tree."""
 
-    def __init__(self, like: torch.Tensor):
-        self.rows = like.new_empty(min(max(_BYTES // like[0].nbytes, 1), 1024), like.shape[1])
-        self.serials = np.zeros(len(self.rows), np.int64)
-        self.end = 0
+    def __init__(self, runner: Runner, keeps_all: bool, is_on: bool):
+        self.runner = runner
+        self.keeps_all = keeps_all
+        self.room = is_on and (math.inf if keeps_all else _PASSES * runner.pace.max_rows * runner.resumes)
+        self.unlabelled: list[torch.Tensor] = []
+        self.by_serial: dict[int, tuple[torch.Tensor, dict[str, Any]]] = {}
 
-    def put(self, logits: torch.Tensor) -> slice:
-        """Keep as many of the first rows as fit. Returns their places, which `label` has to be told next."""
-        count = min(len(logits), len(self.rows))
-        start = self.end if self.end + count <= len(self.rows) else 0
-        self.end = start + count
-        self.rows[start : self.end] = logits[:count]
-        return slice(start, self.end)
+    def put(self, logits: torch.Tensor) -> torch.Tensor:
+        if (len(self.unlabelled) + 1) * len(logits) <= self.room:
+            self.unlabelled.append(logits)
+        return logits
 
-    def label(self, places: slice, serials: np.ndarray) -> None:
-        self.serials[places] = serials[: places.stop - places.start]
+    def label(self, ran: list[np.ndarray]) -> None:
+        """Learn the nodes of each pass that was `put` since the last time."""
+        for nodes, logits in zip(ran, self.unlabelled):
+            for row, (serial, view) in enumerate(zip(self.runner.tree.serial[nodes].tolist(), logits.split(1))):
+                outputs = (view.clone(), self.runner.internals(np.array([row]))) if self.keeps_all else (view, {})
+                self.by_serial[serial] = outputs
+        self.unlabelled.clear()
+        for serial in list(islice(self.by_serial, int(max(len(self.by_serial) - self.room, 0)))):
+            del self.by_serial[serial]
 
-    def get(self, serials: np.ndarray) -> torch.Tensor | None:
-        """The rows of the nodes with these serials, unless one is gone."""
-        matches = serials[:, None] == self.serials
-        return self.rows[upload(matches.argmax(1), self.rows.device)] if matches.any(1).all() else None
+    def forget_freed(self) -> None:
+        if self.keeps_all and self.by_serial:
+            alive = set(self.runner.tree.serial.tolist())
+            self.by_serial = {serial: outputs for serial, outputs in self.by_serial.items() if serial in alive}
+
+    def get(self, nodes: np.ndarray) -> Any:
+        """The logits and internals of these nodes, or `None` if one is missing."""
+        found = list(map(self.by_serial.get, self.runner.tree.serial[nodes].tolist()))
+        return _joined(found) if all(found) else None
+
+
+def _joined(items: list[Any]) -> Any:
+    """Equally nested containers of tensors, as one whose tensors are concatenated."""
+    if isinstance(items[0], dict):
+        return {name: _joined([item[name] for item in items]) for name in items[0]}
+    if isinstance(items[0], tuple):
+        return tuple(_joined(list(parts)) for parts in zip(*items))
+    return None if items[0] is None else torch.cat(items)

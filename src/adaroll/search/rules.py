@@ -1,7 +1,6 @@
 """The call's logits processors and stopping criteria, on batches of nodes."""
 
 import math
-from collections.abc import Iterator
 from functools import partial
 from itertools import groupby, takewhile
 from typing import Any
@@ -72,6 +71,7 @@ class Processors:
         self.prompt_ids = prompt_ids
         self.rows_per_prompt = rows_per_prompt
         self.num_beams = num_beams
+        self.samples_rollouts = samples_rollouts
         self.stateless = [each for each in processors if getattr(each, "stateless", _is_known(each, samples_rollouts))]
         if samples_rollouts and (others := [each for each in processors if each not in self.stateless]):
             raise ValueError(
@@ -97,18 +97,19 @@ class Processors:
         on_logits = self.num_beams == 1  # beam search gives them log-probabilities instead
         steps = [*processors, _NORMALISE] if on_logits else processors
         constraints = list(takewhile(lambda step: not _is_warper(step), steps))
-        scores = logits.clone() if on_logits else logits.log_softmax(-1)
+        scores = (logits.clone() if constraints else logits) if on_logits else logits.log_softmax(-1)
         for constraint in constraints:
             scores = constraint(ids, scores)
-        scores = scores.masked_fill(scores <= BANNED, -math.inf)
+        scores = torch.threshold(scores, BANNED, -math.inf)
 
         for are_warpers, group in groupby(steps[len(constraints) :], _is_warper):
-            # Warpers fail on a row with no allowed token, so they get zeros in its place.
-            is_dead_end = scores.amax(-1, keepdim=True).isneginf() & are_warpers
-            scores.masked_fill_(is_dead_end, 0)
+            if are_warpers:  # which fail on a row with no allowed token, so it gets token 0 for their time
+                is_dead_end = scores.amax(-1).isneginf()
+                scores[:, 0].masked_fill_(is_dead_end, 0)
             for step in group:
                 scores = step(ids, scores)
-            scores = scores.masked_fill(is_dead_end, -math.inf)
+            if are_warpers:
+                scores[:, 0].masked_fill_(is_dead_end, -math.inf)
         return scores
 
     def for_rows(self, processor: Any, prompts: np.ndarray, on_device: torch.Tensor) -> Any:
@@ -130,10 +131,10 @@ class Processors:
 class RolloutTexts:
     """The texts of one run's rows, which grow on the device, and the stateless processors that read them.
 
-    A processor takes rows of one length. So the rows come in groups, whose depth and number of passes are the same.
+    A processor takes rows of one length. So the nodes are sorted by depth, and come in groups.
     """
 
-    def __init__(self, processors: Processors, tree: Tree, nodes: np.ndarray, passes: np.ndarray):
+    def __init__(self, processors: Processors, tree: Tree, nodes: np.ndarray):
         self.processors = processors
         self.groups: list[tuple[slice, list[Any], torch.Tensor]] = []  # rows, their processors and their ids
         if not processors.stateless:
@@ -141,25 +142,17 @@ class RolloutTexts:
         prompts, depths = tree.prompt[nodes], tree.depth[nodes]
         rows = upload(np.concatenate([prompts[:, None], tree.continuations(nodes)], 1), processors.prompt_ids.device)
         ids = torch.cat([processors.prompt_ids[rows[:, 0]], rows[:, 1:]], dim=1)
-        starts = ((depths[1:] != depths[:-1]) | (passes[1:] != passes[:-1])).nonzero()[0] + 1
+        starts = np.diff(depths).nonzero()[0] + 1
         for group in map(slice, [0, *starts], [*starts, len(nodes)]):
             laid_out = [processors.for_rows(each, prompts[group], rows[group, 0]) for each in processors.stateless]
             self.groups += [(group, laid_out, ids[group, : processors.prompt_ids.shape[1] + depths[group.start]])]
 
-    def log_probs(self, logits: torch.Tensor) -> Iterator[torch.Tensor]:
-        """Of the rows in this pass, group by group."""
-        if not self.groups:
-            yield logits.log_softmax(-1)
-        for rows, processors, ids in self.groups:
-            yield self.processors.log_probs(processors, ids, logits[rows])
+    def log_probs(self, logits: torch.Tensor) -> torch.Tensor:
+        parts = [self.processors.log_probs(processors, ids, logits[rows]) for rows, processors, ids in self.groups]
+        return torch.cat(parts) if len(parts) > 1 else parts[0] if parts else logits.log_softmax(-1)
 
     def append(self, tokens: torch.Tensor) -> None:
-        """Add a token to the first rows, and drop the others."""
-        self.groups = [
-            (rows, processors, torch.cat([ids, tokens[rows, None]], dim=1))
-            for rows, processors, ids in self.groups
-            if rows.start < len(tokens)
-        ]
+        self.groups = [(rows, each, torch.cat([ids, tokens[rows, None]], dim=1)) for rows, each, ids in self.groups]
 
 
 class _AllowedTokens:

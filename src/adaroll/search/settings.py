@@ -1,7 +1,7 @@
 """The settings of a search, and every check before its first forward pass."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,7 @@ from ..kv.positions import fixed_rotary_length
 from ..kv.rows import ROW_INPUTS
 from ..scorers.contract import RolloutScorer, check_flags, check_integer, check_settings
 from ..scorers.generator import GeneratorInfo
-from .sampling import choice
+from .sampling import choice, search_samples
 
 DEFAULTS = {"branching_factor": 20, "rollout_length": 5, "keep_rollouts": False, "output_trace": False}
 MAX_BRANCHES = 65_536
@@ -39,6 +39,7 @@ _OTHER_METHODS = {
 
 @dataclass(frozen=True)
 class Settings:
+    scorer: RolloutScorer
     num_beams: int
     branching_factor: int
     rollout_length: int
@@ -50,9 +51,8 @@ class Settings:
     early_stopping: bool | str
 
     @classmethod
-    def of(cls, config: Any) -> "Settings":
+    def of(cls, scorer: RolloutScorer, config: Any, num_beams: Any) -> "Settings":
         """From a prepared `GenerationConfig`. Raises unless the search can run with them."""
-        num_beams = getattr(config, "_kept_beams", config.num_beams)
         check_integer("num_beams", num_beams, least=1)
         check_integer("num_return_sequences", config.num_return_sequences, least=1)
         fields = search_fields(config)
@@ -67,6 +67,7 @@ class Settings:
         if config.num_return_sequences > config.num_beams and not config.do_sample:
             raise ValueError("`num_return_sequences` is more than `num_beams`. Raise that, or pass `do_sample=True`.")
         return cls(
+            scorer=scorer,
             num_beams=int(num_beams),
             **fields,
             num_return_sequences=int(config.num_return_sequences),
@@ -77,18 +78,13 @@ class Settings:
 
     @property
     def prepared_beams(self) -> int:
-        """The `num_beams` that `generate` prepared for. See `keywords_for_generate`."""
+        """The `num_beams` that `generate` prepared for. See `prepare_search`."""
         return 1 if self.keep_rollouts else self.num_beams
 
     @property
     def rows_per_prompt(self) -> int:
         """How often `generate` has repeated each prompt."""
         return max(self.prepared_beams, self.num_return_sequences)
-
-    @property
-    def texts_per_prompt(self) -> int:
-        """How many different texts the searches of one prompt may hold from one step to the next."""
-        return self.branches_per_prompt // (1 if self.keep_rollouts else self.branching_factor)
 
     @property
     def branches_per_prompt(self) -> int:
@@ -108,22 +104,40 @@ def search_fields(config: Any) -> dict[str, Any]:
     return {name: type(DEFAULTS[name])(value) for name, value in fields.items()}
 
 
-def keywords_for_generate(keywords: dict[str, Any], passed: Any, stored: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What to change in the keywords of a call with a scorer, and what to set on the config that is made from them.
+def prepare_search(
+    model: Any,
+    scorer: Any,
+    passed: Any,
+    keywords: dict[str, Any],
+    options: Mapping[str, Any],
+    prepare: Callable[..., Any],
+) -> tuple[Any, dict[str, Any], Settings]:
+    """The config, the model's inputs and the settings of a call with a scorer. Raises unless they can be honoured.
 
-    Kept rollouts need `generate` to prepare for sampling with one beam, so their own number of beams goes around it.
+    `prepare` is the model's `_prepare_generation_config`, for the config that was `passed` and the call's `keywords`.
+    `options` are the call's other arguments, such as its streamer.
     """
 
     def first_given(name: str, default: Any) -> Any:
-        values = keywords.get(name), getattr(passed, name, None), getattr(stored, name, None)
+        values = keywords.get(name), getattr(passed, name, None), getattr(model.generation_config, name, None)
         return next((value for value in values if value is not None), default)
 
-    check_flags(keep_rollouts=(keep := first_given("keep_rollouts", False)))
-    if not keep:
-        return {}, {}
-    if choice(passed, "do_sample", keywords) is False:
+    check_flags(keep_rollouts=(keeps := first_given("keep_rollouts", False)))
+    num_beams = first_given("num_beams", 1)
+    if keeps and choice(passed, "do_sample", keywords) is False:
         raise conflict("`do_sample=False`, since it samples its rollouts", option="keep_rollouts")
-    return {"num_beams": 1, "do_sample": True}, {"keep_rollouts": True, "_kept_beams": first_given("num_beams", 1)}
+    if keeps:  # then `generate` has to prepare for sampling with one beam
+        keywords.update(num_beams=1, do_sample=True)
+    config, model_kwargs = prepare(passed, **keywords)
+    vars(config).update({name: model_kwargs.pop(name) for name in DEFAULTS if name in model_kwargs})
+    config.keep_rollouts, config.do_sample = keeps, search_samples(passed, keywords)
+    _check_call(model, scorer, config, {**model_kwargs, **options})
+    settings = Settings.of(scorer, config, num_beams if keeps else config.num_beams)
+    if options.get("streamer") is not None:
+        check_streaming(settings, num_prompts=1)
+    with ended_on_error(options.get("streamer")):
+        scorer.check(GeneratorInfo(model, options.get("tokenizer")), None)
+    return config, model_kwargs, settings
 
 
 def check_spelling(names: Iterable[str]) -> None:
@@ -176,8 +190,7 @@ def check_forkable(model: Any, options: dict[str, Any], option: str = "roll_out_
                 raise refusal(f"PEFT's `{keys.pop()}`", "Use one plain adapter for the whole batch.")
 
 
-def check_call(model: Any, scorer: Any, config: Any, options: dict[str, Any]) -> None:
-    """Raise unless the search can honour the call. `options` are those of its arguments that `config` lacks."""
+def _check_call(model: Any, scorer: Any, config: Any, options: dict[str, Any]) -> None:
     if not isinstance(scorer, RolloutScorer):
         raise TypeError(
             f"`roll_out_scorer` has to be an instance of RolloutScorer, but is {scorer!r}. "
@@ -185,15 +198,10 @@ def check_call(model: Any, scorer: Any, config: Any, options: dict[str, Any]) ->
         )
     check_settings(scorer)
     check_forkable(model, options)
-    settings = Settings.of(config)
-    if options.get("streamer") is not None:
-        check_streaming(settings, num_prompts=1)
     for name, off in _OTHER_METHODS.items():
         if options.get(name, getattr(config, name, None)) not in (None, off):
             raise conflict(f"`{name}`, which asks for another decoding method")
     check_keywords({"roll_out_scorer": scorer, "cache_implementation": config.cache_implementation})
-    with ended_on_error(options.get("streamer")):
-        scorer.check(GeneratorInfo(model, options.get("tokenizer")), None)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from transformers.generation import stopping_criteria
 
-from ..kv.tree import Tree
+from .grow import Grower
 
 _FATES = ("finished", "kept", "dropped", "skipped")
 _REASONS = {stopping_criteria.StopStringCriteria: "stop_string", stopping_criteria.MaxTimeCriteria: "max_time"}
@@ -133,14 +133,14 @@ class Tracer:
     def end_step(self) -> None:
         self.step += 1
 
-    def finish(self, tree: Tree, nodes: np.ndarray, extender: Any, scored: int) -> Trace:
+    def finish(self, nodes: np.ndarray, grower: Grower, scored: int) -> Trace:
         """The trace of a search that returns these nodes."""
         self.trace.scored = scored
-        for prompt, ids in zip(tree.prompt[nodes], tree.token_lists(nodes)):
-            reason = self.stopped_by.get((*extender.endings.prompt_ids[prompt].tolist(), *ids), "no_token")
-            if ids[-1] in extender.endings.eos:
+        for prompt, ids in zip(grower.tree.prompt[nodes], grower.tree.token_lists(nodes)):
+            reason = self.stopped_by.get((*grower.endings.prompt_ids[prompt].tolist(), *ids), "no_token")
+            if ids[-1] in grower.endings.eos:
                 reason = "eos"
-            elif reason != "stop_string" and len(ids) >= extender.deepest[prompt]:
+            elif reason != "stop_string" and len(ids) >= grower.runner.deepest[prompt]:
                 reason = "length"
             self.trace.stop_reasons.append(reason)
         return self.trace

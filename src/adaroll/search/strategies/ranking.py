@@ -1,12 +1,15 @@
-"""How the candidates of a beam search with rollouts rank, and which of them need a rollout.
+"""How the candidates of a beam search with rollouts rank.
 
 Candidates are NumPy records, in arrays of shape (searches, n). Each row is in falling order of likelihood, which
 settles ties.
 """
 
 import math
+from typing import Any
 
 import numpy as np
+
+from ..grow import Grower
 
 # A beam with one more token. A selected candidate is a beam of the next step, or a finished sequence.
 CANDIDATE = np.dtype(
@@ -46,12 +49,22 @@ def is_scored(candidates: np.ndarray) -> np.ndarray:
     return candidates["exists"] & ~np.isnan(candidates["score"])
 
 
-class Ranking:
-    """For searches of `num_beams` beams. With `shown`, only that many of the best candidates can be selected."""
+def nodes_of(candidates: np.ndarray, index: Any, grower: Grower) -> np.ndarray:
+    """The nodes of `candidates[index]`, which are put into the tree."""
+    candidates["node"][index] = nodes = grower.children(candidates["parent"][index], candidates["token"][index])
+    return nodes
 
-    def __init__(self, weight: float, num_beams: int, shown: int):
+
+def names(candidates: np.ndarray) -> list[tuple[int, int]]:
+    """What tells the candidates of one step apart: the row of the beam, and the token."""
+    return list(zip(candidates["row"].tolist(), candidates["token"].tolist()))
+
+
+class Ranking:
+    """With `shown`, only that many of the best candidates can be selected."""
+
+    def __init__(self, weight: float, shown: int):
         self.weight = weight
-        self.num_beams = num_beams
         self.shown = shown
 
     def value(self, likelihood: np.ndarray, score: np.ndarray) -> np.ndarray:
@@ -65,38 +78,3 @@ class Ranking:
         points = np.where(tier == _ACCEPTED, score, np.where(tier == _EXCUSED, bare_score, 0))
         tier = np.where(candidates["exists"], tier, _ABSENT)
         return np.lexsort((-likelihood, -self.value(likelihood, points), -tier))
-
-    def contenders(self, candidates: np.ndarray, ceiling: float, vetoes_are_final: bool = False) -> np.ndarray:
-        """Which candidates, scored or not, could still be selected.
-
-        The others have too many scored ones ahead of them. A vetoed one is not counted, since it may yet be excused.
-        """
-        order = self.order(candidates, ceiling)
-        ranked = by_row(candidates, order)
-        counts = is_scored(ranked) & ((ranked["score"] > -np.inf) | vetoes_are_final)
-        ahead = counts.cumsum(1) - counts
-        if self.shown:
-            contends = ahead < self.shown
-        else:  # one that ended has to be among the best of all, and any other among the best that go on
-            goes_on = counts & ~ranked["ended"]
-            contends = np.where(ranked["ended"], ahead, goes_on.cumsum(1) - goes_on) < self.num_beams
-        return by_row(contends, order.argsort(axis=1)) & candidates["exists"]
-
-    def next_wave(self, candidates: np.ndarray, ceiling: float) -> np.ndarray:
-        """Which candidates to score next. Waves start small and double, since each may raise the bar for the rest."""
-        scored = is_scored(candidates)
-        if ceiling == math.inf:
-            return candidates["exists"] & ~scored
-        waiting = self.contenders(candidates, ceiling) & ~scored
-        size = np.maximum(scored.sum(1), max(self.shown, self.num_beams + 1))
-
-        # Take at once those that would contend even if all did as well as the best so far.
-        likelihood = candidates["likelihood"]
-        hope = np.where(scored, candidates["score"], -np.inf).max(1)[:, None]
-        hoped = self.value(likelihood, np.where(scored, candidates["score"], hope))
-        hoped[~candidates["exists"]] = -np.inf
-        hoped.sort(axis=1)
-        bar = hoped[:, -self.num_beams :][:, :1]
-        certain = waiting & (self.value(likelihood, np.zeros_like(likelihood) + ceiling) > bar)
-        size = np.maximum(size, certain.sum(1) * scored.any(1))
-        return waiting & (waiting.cumsum(1) <= size[:, None])
