@@ -74,7 +74,7 @@ class AdaptiveLogitsWarper(LogitsProcessor):
         lowest_kept = torch.where(passes, head, math.inf).amin(-1, keepdim=True)
         return scores.masked_fill(scores < lowest_kept, self.filter_value)
 
-    def _passes(self, p: Any, tail: Any, ranks: Any, vocab_size: int) -> Any:
+    def _passes(self, p: Any, tail: Any, ranks: Any, vocab_size: int, log: Any = torch.log) -> Any:
         """Whether each of `ranks` is admitted. `p` holds their probabilities, and `tail` the sum of all others.
 
         The gain is a small difference of large terms, so it needs float64, and the mass after each rank has to come
@@ -87,5 +87,5 @@ class AdaptiveLogitsWarper(LogitsProcessor):
         after = (total - mass) / total + tiny  # the mass after each rank
         before = after + p
         left = vocab_size - ranks  # the tokens after each rank
-        gain = p * p.log() + after * (after / (left + tiny)).log() - before * (before / (left + 1)).log()
+        gain = p * log(p) + after * log(after / (left + tiny)) - before * log(before / (left + 1))
         return (gain > self.ada * math.log(vocab_size)) & (left > 0) | (ranks <= self.min_tokens_to_keep)
