@@ -22,10 +22,10 @@ class AdaptiveLogitsWarper(adaptive.AdaptiveLogitsWarper):
 
     def __call__(self, input_ids: torch.LongTensor, scores: torch.Tensor) -> torch.Tensor:
         filters = 0 < self.ada < 1 and self.min_tokens_to_keep < scores.shape[-1]
+        fits_numpy = scores.is_cpu and scores.ndim == 2 and scores.dtype.itemsize <= 4 and not scores.requires_grad
         # The plain warper's shapes do not depend on the data, so it needs no host sync and compiles to one graph.
-        if filters and scores.is_cpu and scores.ndim == 2 and not torch.compiler.is_compiling():
-            if scores.dtype.itemsize <= 4 and not scores.requires_grad:
-                return self._filter_likely_tokens(input_ids, scores.float().contiguous()).to(scores.dtype)
+        if filters and fits_numpy and not torch.compiler.is_compiling():
+            return self._filter_likely_tokens(input_ids, scores.float().contiguous()).to(scores.dtype)
         return super().__call__(input_ids, scores)
 
     def _filter_likely_tokens(self, input_ids: torch.LongTensor, scores: torch.Tensor) -> torch.Tensor:
