@@ -35,6 +35,7 @@ bench: .venv/ready
 	$(BIN)/python -m benchmarks.targets
 	$(BIN)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.steering
+	$(BIN)/python -m benchmarks.bans
 
 bench-quick: .venv/ready
 	$(LAUNCH) -m benchmarks.throughput --batch-sizes 1 --prompt-lengths 16 --num-prompts 3 --new-tokens 4 --repeats 2 \

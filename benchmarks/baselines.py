@@ -56,7 +56,7 @@ class Counted(RolloutScorer):
     """Counts the rows that `scorer` is asked about. `bounded=False` hides `max_score`, so none is skipped."""
 
     def __init__(self, scorer, bounded=True):
-        self.scorer, self.weight, self.rows = scorer, scorer.weight, 0
+        self.scorer, self.weight, self.hold_back, self.rows = scorer, scorer.weight, scorer.hold_back, 0
         if bounded:
             self.max_score = scorer.max_score
 

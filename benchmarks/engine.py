@@ -119,7 +119,8 @@ def reader(kind):
     if "TextScorer" in kind:
         return adaroll.TextScorer(lambda _, texts: list(map(len, texts)))
     if "cross-encoder" in kind:
-        return adaroll.RewardRolloutScorer("cross-encoder/ms-marco-MiniLM-L6-v2")
+        model = hf.BertForSequenceClassification(hf.BertConfig(**_DECODER | {"num_hidden_layers": 1}, num_labels=1))
+        return adaroll.RewardRolloutScorer(model.to(DEVICE), tokenizer="cross-encoder/ms-marco-MiniLM-L6-v2")
     tokenizer = hf.AutoTokenizer.from_pretrained(SMOL, model_max_length=512 if "window" in kind else 9000)
     sizes = {"num_hidden_layers": 1, "vocab_size": len(tokenizer), "max_position_embeddings": 9000}
     config = hf.LlamaConfig(**_DECODER | sizes, num_labels=1, pad_token_id=0)

@@ -8,6 +8,7 @@ from statistics import median
 
 from matplotlib.figure import Figure
 
+from . import metrics
 from .common import FORMAT
 from .comparison import comparison
 from .tables import escaped, grouped, interval, number, spread, table, wrapped
@@ -81,6 +82,24 @@ def targets(data, figure):
     return "\n" + table(["Workload / baseline", "Ratio, median (range)", "Baseline"], lines)
 
 
+def bans(data, figure):
+    def total(row, name):
+        return sum(text[name] for text in row["texts"]) if name in row["texts"][0] else ""
+
+    lines = [
+        (row["task"], row["arm"], len(row["texts"]), *(total(row, n) for n in ("leaks", "is_near_miss", "is_whole")))
+        + (
+            f"{total(row, 'passes') / total(row, 'tokens'):.2f}",
+            number(1e3 * total(row, "seconds") / total(row, "tokens")),
+        )
+        + (interval(metrics.bootstrap(metrics.perplexity, [text["surprise"] for text in row["texts"]]), 0),)
+        + (f"{metrics.repetition(metrics.ngram_counts([text['text'].split() for text in row['texts']])):.1f}",)
+        for row in data["rows"]
+    ]
+    header = ["Ban", "Method", "Texts", "Leaks", "Near misses", "Whole", "Passes a token", "ms a token", "Perplexity"]
+    return "\n" + table([*header, "Repeated 4-grams, %"], lines)
+
+
 def sampling(data, figure):
     columns = {"repetition": 1, "diversity": 1, "coherence": 3, "mauve": 2, "set_size": 1}
     lines = [
@@ -128,9 +147,8 @@ def render(path):
     figure = Figure(layout="constrained")
     versions = ", ".join(f"{name} {version}" for name, version in data["versions"].items())
     text = escaped(f"{data['hardware']}; {versions}; commit {data['commit']}.") + "\n"
-    text += {kind.__name__: kind for kind in (throughput, targets, sampling, comparison, steering)}[data["kind"]](
-        data, figure
-    )
+    kinds = {kind.__name__: kind for kind in (throughput, targets, bans, sampling, comparison, steering)}
+    text += kinds[data["kind"]](data, figure)
     path.with_suffix(".md").write_text(text, encoding="utf-8")
     if figure.axes:
         figure.savefig(path.with_suffix(".png"), dpi=110)

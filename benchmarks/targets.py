@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import random
 import re
 from pathlib import Path
 from unittest import mock
@@ -172,6 +173,14 @@ def kept_workloads(prompts, sentiment):
             calls(name, prompts[:4], 48, **guard),
             calls(name, prompts[:4], 48, **sampling),
         )
+
+    # Phrases of the model's own commonest words, so that many begin as its text does, though few are ever met.
+    words = re.findall(r"\b[a-z]{3,}\b", load(SMOL)[1].decode(range(3000)))
+    phrases = [" ".join(random.Random(seed).choices(words, k=2 + seed % 2)) for seed in range(8000)]
+    bans = (
+        {"roll_out_scorer": adaroll.BanRolloutScorer(phrases[:count]), "keep_rollouts": True} for count in (8000, 8)
+    )
+    yield "Kept: a ban on 8,000 phrases, 512 new tokens / 8", 1.2, *(calls(SMOL, prompts[:1], 512, **b) for b in bans)
 
     long = common.lengthened(load(GPT2)[1], prompts, 500)[:1]
     best_of_16 = {"roll_out_scorer": sentiment, "keep_rollouts": True, "branching_factor": 16, "rollout_length": 20}

@@ -80,14 +80,29 @@ def search(
 
     def rank(branch):
         if branch.score > -math.inf:
-            return (2, *value(branch.logp, branch.score))
-        bare = score(branch.tokens, ended(branch.tokens))
-        return (int(bare > -math.inf), *value(branch.logp, bare))
+            return (3, *value(branch.logp, branch.score))
+        if (bare := score(branch.tokens, ended(branch.tokens))) > -math.inf:
+            return (2, *value(branch.logp, bare))
+        return (int(not ended(branch.tokens)), branch.logp)
+
+    def passes(branch):
+        return rank(branch)[0] >= 2
+
+    def further(beam):
+        """The first branch beyond the likeliest that passes without a rollout, if there is one. EOS comes last."""
+        scores = log_probs(beam.tokens, narrow)
+        tokens = scores.argsort(descending=True, stable=True)[branching_factor:].tolist()
+        for token in sorted(tokens, key=lambda token: token in eos_token_id):
+            text = [*beam.tokens, token]
+            if scores[token] > -math.inf and score(text, ended(text)) > -math.inf:
+                return [Result(text, beam.logp + scores[token].item(), score(text, ended(text)))]
+        return []
 
     def final(result):
         return value(result.logp / len(result.tokens) ** length_penalty, result.score)
 
     running, pool = [Result([], 0.0, 0.0)], []
+    passed = running[0]
     while running:
         branches = []
         for beam in running:
@@ -97,22 +112,30 @@ def search(
                     whole = rolled_out([*beam.tokens, token])
                     logp = beam.logp + scores[token].item()
                     branches.append(Result([*beam.tokens, token], logp, score(whole, ended(whole))))
+        if not any(map(passes, branches)):
+            branches += [branch for beam in running if passes(beam) for branch in further(beam)]
         branches.sort(key=rank, reverse=True)
-        pool = sorted(pool + [b for b in branches[:num_beams] if ended(b.tokens)], key=final, reverse=True)[:num_beams]
+        pool += [branch for branch in branches[:num_beams] if ended(branch.tokens) and passes(branch)]
+        pool = sorted(pool, key=final, reverse=True)[:num_beams]
         running = [branch for branch in branches if not ended(branch.tokens)][:num_beams]
+        passed = next(filter(passes, running), passed)
 
         if num_beams == 1 and pool:
             break
-        if running and sum(result.score > -math.inf for result in pool) == num_beams:
+        if running and len(pool) == num_beams:
             length = max_new_tokens if early_stopping == "never" and length_penalty > 0 else len(running[0].tokens)
             hope = value(max(b.logp for b in running) / length**length_penalty, max(b.score for b in running))
             if early_stopping is True or hope <= final(pool[-1]):
                 break
+    pool = pool or [passed._replace(score=-math.inf)]
     return (pool + pool[-1:] * num_return_sequences)[:num_return_sequences]
 
 
 def kept(draw, ended, score, *, num_beams, branching_factor, rollout_length, max_score=math.inf):
-    """The winner of one search with kept rollouts, one row at a time. `draw(tokens)` samples the next token."""
+    """The winner of one search with kept rollouts, one row at a time. `draw(tokens)` samples the next token.
+
+    It gives `None` if a step vetoes every open row.
+    """
     texts = [()] * (num_beams * branching_factor)
     scores, finished = {}, set()
     while places := [place for place in range(len(texts)) if place not in finished]:
@@ -122,6 +145,8 @@ def kept(draw, ended, score, *, num_beams, branching_factor, rollout_length, max
                 if not ended(texts[place]):
                     texts[place] += (draw(texts[place]),)
             scores[place] = score(texts[place], ended(texts[place]))
+            if scores[place] == -math.inf:
+                continue
             if ended(texts[place]):
                 finished.add(place)
                 if scores[place] == max_score:
@@ -133,10 +158,15 @@ def kept(draw, ended, score, *, num_beams, branching_factor, rollout_length, max
                 if len(at_best) == num_beams:
                     break
 
+        if not running:
+            is_over = all(ended(text) for text in texts) and finished & set(places)
+            if not is_over and max_score not in map(scores.get, finished):
+                return None
+            break
         distinct = sorted({texts[place]: scores[place] for place in running}.values(), reverse=True)[:num_beams]
         going_on = at_best if len(at_best) == num_beams else [p for p in running if scores[p] >= distinct[-1]]
         going_on.sort(key=lambda place: -scores[place])
         others = [place for place in range(len(texts)) if place not in finished and place not in going_on]
         for turn, place in enumerate(others):
             texts[place] = texts[going_on[turn % len(going_on)]]
-    return texts[max(range(len(texts)), key=scores.get)]
+    return texts[max(sorted(finished & set(range(len(texts)))), key=scores.get)]

@@ -10,7 +10,7 @@ import torch
 from matplotlib.figure import Figure
 from transformers import GenerationMixin
 
-from benchmarks import common, gpu, metrics, report, sampling, steering, throughput
+from benchmarks import bans, common, gpu, metrics, report, sampling, steering, throughput
 from benchmarks.baselines import best_of_n, winners
 from examples.jokes import read_jokes
 
@@ -292,3 +292,14 @@ def test_bad_joke_files(tmp_path, data, cause):
     (tmp_path / "a.csv").write_bytes(data)
     with pytest.raises(SystemExit, match=cause):
         read_jokes(tmp_path / "a.csv")
+
+
+def test_the_bans_benchmark_counts_leaks(own_setup, tmp_path):
+    (tmp_path / "answers.jsonl").write_text('{"prompt": "Hi", "phrase": "Hello"}')
+    paths = {"model": "", "reader": "", "answers": "answers.jsonl", "questions": "prompts.txt", "output": "out.json"}
+    bans.main([*(f"--{name}={tmp_path / path}" for name, path in paths.items()), "--only=letter e", "--texts=1"])
+    rows = {arm: row["texts"][0] for arm, row in saved_rows(tmp_path).items()}
+    assert {arm for arm, text in rows.items() if text["leaks"]} == {"no ban", "drawing again"}
+    assert all(text["leaks"] == ("e" in text["text"].lower()) and text["is_whole"] for text in rows.values())
+    assert rows["token mask"]["passes"] == 128 and rows["drawing again"]["passes"] == 3 * 128
+    assert bans.is_near_miss("a Play Station 5", "PlayStation") and not bans.is_near_miss("a console", "PlayStation")

@@ -120,6 +120,21 @@ def test_the_law_is_the_oracles(model_type, pace, max_score, monkeypatch):
 
 
 @pytest.mark.parametrize("max_score", [0, math.inf])
+def test_a_vetoed_row_becomes_a_copy_of_one_that_passes(max_score):
+    def with_vetoes(tokens, finished):
+        is_vetoed = any(random.Random(hash(tokens[: end + 1]) + 1).random() < 0.12 for end in range(1, len(tokens)))
+        return -math.inf if is_vetoed else arbitrary(tokens, finished)
+
+    def expected(function):
+        sizes = {"num_beams": 4, "branching_factor": 3, "rollout_length": 2, "max_score": max_score}
+        return oracle_counts("gpt2", lambda draw: oracles.kept(draw, ended, function, **sizes))
+
+    ours, oracle = our_counts("gpt2", ByText(with_vetoes, max_score), num_beams=4), expected(with_vetoes)
+    assert oracle.pop(None, 0) < DRAWS / 10  # the rare searches that have to be mended
+    assert p_value(ours, oracle) > 0.002 and p_value(ours, expected(arbitrary)) < 1e-6
+
+
+@pytest.mark.parametrize("max_score", [0, math.inf])
 @pytest.mark.parametrize(
     "function, rollout_length, n",
     [(constant, 2, 1), (arbitrary, NEW_TOKENS, 6), (only_at_the_end, 2, 6)],

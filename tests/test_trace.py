@@ -141,7 +141,8 @@ def test_a_token_is_streamed_in_the_step_that_settles_it(keep_rollouts):
     settled = [0]
     for step in range(29):
         kept = [c["ids"][: c["committed"]] for c in trace.candidates if (c["step"], c["fate"]) == (step, "kept")]
-        settled.append(len(list(itertools.takewhile(lambda column: len(set(column)) == 1, zip(*kept)))))
+        shared = len(list(itertools.takewhile(lambda column: len(set(column)) == 1, zip(*kept))))
+        settled.append(min(shared, step + 1 - keep_rollouts))  # kept rollouts hold back their last rollout
     assert sorted(set(sent)) == sorted(set(settled)) and len(set(settled)) > 3
 
 

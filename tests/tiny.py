@@ -151,12 +151,14 @@ def assert_matches_oracle(model, prompts, scorer=None, *, settings=SEARCH, input
             **settings,
             **(oracle(index) if oracle else {}),
         )
-    generated = output.sequences[:, -output.beam_indices.shape[1] :]
+    generated = output.sequences[:, output.sequences.shape[1] - output.beam_indices.shape[1] :]
     assert [row[rows >= 0].tolist() for row, rows in zip(generated, output.beam_indices)] == [
         r.tokens for r in expected
     ]
     assert output.rollout_scores.tolist() == pytest.approx([result.score for result in expected], abs=1e-5)
-    normalised = [result.logp / len(result.tokens) ** settings.get("length_penalty", 1.0) for result in expected]
+    normalised = [
+        result.logp / max(len(result.tokens), 1) ** settings.get("length_penalty", 1.0) for result in expected
+    ]
     assert output.sequences_scores.tolist() == pytest.approx(normalised, rel=1e-3, abs=1e-3)
     return output
 

@@ -1,10 +1,15 @@
 """The entry point that `generate(custom_generate=...)` calls."""
 
-import math
-
 from transformers import StoppingCriteriaList, StopStringCriteria
 
-from adaroll import ClassifierRolloutScorer, KeywordRolloutScorer, RewardRolloutScorer, RolloutScorer, TextScorer
+from adaroll import (
+    BanRolloutScorer,
+    ClassifierRolloutScorer,
+    KeywordRolloutScorer,
+    RewardRolloutScorer,
+    RolloutScorer,
+    TextScorer,
+)
 from adaroll.search.generate import rollout_search
 from adaroll.search.settings import DEFAULTS, check_keywords, prepare_search
 
@@ -14,7 +19,7 @@ def _adopted(scorer):
     if isinstance(scorer, RolloutScorer | type) or not callable(getattr(scorer, "score", None)):
         return scorer
     members = {name: staticmethod(getattr(scorer, name)) for name in ("score", "check") if hasattr(scorer, name)}
-    members |= {"weight": getattr(scorer, "weight", 1.0), "max_score": getattr(scorer, "max_score", math.inf)}
+    members |= {name: getattr(scorer, name) for name in ("weight", "max_score", "hold_back") if hasattr(scorer, name)}
     return type(type(scorer).__name__, (RolloutScorer,), members)()
 
 
@@ -48,5 +53,6 @@ def generate(model, generation_config=None, stopping_criteria=None, assistant_mo
 
 
 # `model.load_custom_generate` returns only this function, so the scorers ride on it.
-for _scorer in ClassifierRolloutScorer, KeywordRolloutScorer, RewardRolloutScorer, RolloutScorer, TextScorer:
+_BUILT_IN = BanRolloutScorer, ClassifierRolloutScorer, KeywordRolloutScorer, RewardRolloutScorer, TextScorer
+for _scorer in RolloutScorer, *_BUILT_IN:
     setattr(generate, _scorer.__name__, _scorer)

@@ -10,6 +10,7 @@ if sys.argv[:1] != ["-m"] or not re.fullmatch("(-[^m]*m)?adaroll", sys.orig_argv
 
     from ._patch import patch, patched, unpatch
     from .adaptive_cpu import AdaptiveLogitsWarper
+    from .scorers.ban import BanRolloutScorer
     from .scorers.contract import Rollouts, RolloutScorer
     from .scorers.generator import GeneratorInfo
     from .scorers.keywords import KeywordRolloutScorer
@@ -18,6 +19,7 @@ if sys.argv[:1] != ["-m"] or not re.fullmatch("(-[^m]*m)?adaroll", sys.orig_argv
 
 __all__ = [
     "AdaptiveLogitsWarper",
+    "BanRolloutScorer",
     "BaseRolloutScorer",
     "ClassifierRolloutScorer",
     "GeneratorInfo",

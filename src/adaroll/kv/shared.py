@@ -39,7 +39,7 @@ class SharedRunner(Runner):
         owner, place = np.divmod(np.arange(self.first_slot), length)
         is_seen = (owner == np.arange(count)[:, None] % self.per_lane) & (mask.cpu().numpy()[:, place] > 0)
         # (prompts, the prompts' slots of a lane): the place of each slot in the prompt's text
-        self.prompt_places = upload(np.where(is_seen, place, UNSEEN), self.storage.device)
+        self.prompt_places = np.where(is_seen, place, UNSEEN).astype(np.int32)
         self.options = calls.without_router_loss(model, {})
         self.options["output_hidden_states"] = bool(prompts.kwargs.get("output_hidden_states"))
 
@@ -53,22 +53,27 @@ class SharedRunner(Runner):
         grid = np.zeros((lanes.stop - lanes.start, columns), np.int64)  # the row in each cell
         grid[lane, column] = rows
 
-        # Each cell of each pass gets a free slot, and each row learns the slots of its whole continuation.
+        # Each cell of each pass gets a free slot.
         targets = self._free_slots(lanes, passes * columns).reshape(len(grid), passes, columns).swapaxes(0, 1)
         self.new_slots = targets[:, lane, column]  # (passes, rows)
         offsets = tree.depth[nodes] - 1 + np.arange(passes)[:, None]  # (passes, rows), from the prompt's end
-        slots = np.zeros((len(nodes), offsets.max() + 1), np.int64)
-        slots[:, : offsets[0].max() + 1] = tree.slot[tree.paths(nodes)]
-        slots[rows, offsets] = self.new_slots
-        self._show(lanes, int(max(slots.max(), targets.max())) + 1)
+        places = self.prompts.length + offsets
+        paths = tree.paths(tree.parent[nodes])
+        shared = (paths == paths[0]).all(0).sum()  # most of a long text, which is then worked out once
+        shared_slots, own_slots = tree.slot[paths[0, :shared]], tree.slot[paths[:, shared:]]
+        self._show(lanes, int(max(each.max(initial=0) for each in (shared_slots, own_slots, targets))) + 1)
 
-        by_row = np.broadcast_arrays(rows, self.prompts.length + offsets, self.first_position[prompts] + offsets)
-        plan = upload(np.stack([targets, *(each[:, grid] for each in by_row)], axis=1), device)
-        table = upload(np.column_stack([lane * columns + column, prompts, slots]), device)
-        places = torch.arange(slots.shape[1], device=device).add_(self.prompts.length).expand(slots.shape)
-        seen = table.new_full((len(nodes), self.storage.placement.used), UNSEEN).scatter_(1, table[:, 2:], places)
-        seen[:, : self.first_slot] = self.prompt_places[table[:, 1]]
-        self.plan, self.cells, self.seen = iter(plan), table[:, 0], seen[plan[0, 1]]
+        # For each row, the place of each slot in its text. Padding has slot 0, which the prompts then overwrite.
+        seen = np.full(self.storage.placement.used, UNSEEN, np.int32)
+        seen[shared_slots] = self.prompts.length + np.arange(shared)
+        seen = np.tile(seen, (len(nodes), 1))
+        seen[rows[:, None], own_slots] = self.prompts.length + np.arange(shared, paths.shape[1])
+        seen[rows, self.new_slots] = places
+        seen[:, : self.first_slot] = self.prompt_places[prompts]
+
+        by_row = np.broadcast_arrays(rows, places, self.first_position[prompts] + offsets)
+        self.plan = iter(upload(np.stack([targets, *(each[:, grid] for each in by_row)], axis=1), device))
+        self.cells, self.seen = upload(lane * columns + column, device), upload(seen[grid], device)
 
     def _grid(self, lanes: slice, columns: int) -> tuple[slice, int]:
         """The lanes and columns of a run that needs these."""
@@ -87,7 +92,7 @@ class SharedRunner(Runner):
 
     def step(self, tokens: torch.Tensor) -> torch.Tensor:
         targets, grid, places, positions = next(self.plan)  # each of shape (lanes, columns)
-        inputs = self.storage.inputs(tokens.to(grid.device)[grid], positions, targets, places, self.seen)
+        inputs = self.storage.inputs(tokens.to(grid.device)[grid], positions, targets, places.int(), self.seen)
         outputs = (self.compiled or self.prompts.model)(**inputs, **self.options)
         self.hidden_states = [self._by_row(each)[:, None] for each in outputs.get("hidden_states", ())[-1:]]
         return self._by_row(outputs.logits).to(self.device, torch.float32)

@@ -81,12 +81,17 @@ class Tree:
             for _ in range(_STEPS_A_CHECK):
                 ancestors.append(nodes := self.parent[nodes])
         paths = np.zeros((len(nodes), 1 + depths.max(initial=0)), np.int64)  # a column for each depth
-        known = self.depth[nodes].max(initial=0)
-        is_above = np.arange(known) < self.depth[nodes][:, None]
-        paths[:, 1 : 1 + known] = self._kept_paths[self._path_row[nodes], :known] * is_above
+        least, known = self.depth[nodes].min(initial=paths.shape[1]), self.depth[nodes].max(initial=0)
+        paths[:, 1 : 1 + known] = self._kept_paths[self._path_row[nodes], :known]
+        paths[:, 1 + least : 1 + known] *= np.arange(least, known) < self.depth[nodes][:, None]
         walked = np.array(ancestors)
         paths[np.arange(len(nodes)), self.depth[walked]] = walked
         return paths[:, 1:]
+
+    def shared_depth(self, nodes: np.ndarray) -> int:
+        """How many first tokens these nodes have in common."""
+        paths = self.paths(nodes)
+        return int((paths == paths[0]).all(0).sum())
 
     def continuations(self, nodes: np.ndarray, length: int = 0, fill: int = 0) -> np.ndarray:
         """Each node's tokens, filled up to `length` or to the longest."""

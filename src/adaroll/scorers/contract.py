@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral, Real
 from typing import Any
@@ -12,6 +12,8 @@ import torch
 
 from .decoding import DecodedPrompt, decoded
 from .generator import GeneratorInfo
+
+PHRASE_TOKENS = 16  # the `hold_back` of the built-in scorers that veto
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,10 @@ class Rollouts:
         ids = self.prompt_ids[index]
         return (ids if self.prompt_mask is None else ids[self.prompt_mask[index].bool()]).tolist()
 
+    def _only(self, rows: torch.Tensor) -> "Rollouts":
+        names = "continuation_ids", "lengths", "finished", "prompt_index"
+        return replace(self, **{name: getattr(self, name)[rows] for name in names})
+
     def _rows(self) -> list[list[int]]:
         return [row[:length] for row, length in zip(self.continuation_ids.tolist(), self.lengths.tolist())]
 
@@ -96,11 +102,13 @@ class RolloutScorer(ABC):
     Steers `generate(roll_out_scorer=...)`, which ranks branches by `log-probability + weight * score`.
 
     A subclass needs only `score`. It may set `weight`, the nats of log-probability that one unit of score is worth,
-    and `max_score`, an upper bound that lets the search skip most rollouts.
+    `max_score`, an upper bound that lets the search skip most rollouts, and `hold_back`, the number of tokens at the
+    end of a text that kept rollouts do not stream yet, so that they can take them back after a veto.
     """
 
     weight: float = 1.0
     max_score: float = math.inf
+    hold_back: int = 0
 
     @abstractmethod
     def score(self, rollouts: Rollouts) -> torch.Tensor:
@@ -121,16 +129,22 @@ class _Sum(RolloutScorer):
                 raise ValueError(f"Adding scorers needs a finite `weight`, but {type(part).__name__}'s is inf.")
         self.parts = [(part.weight, part) for part in parts]
         self.max_score = sum(part.weight * part.max_score for part in parts)
+        self.hold_back = max(part.hold_back for part in parts)
 
     def check(self, generator: GeneratorInfo, num_prompts: int | None) -> None:
         for _, part in self.parts:
             part.check(generator, num_prompts)
 
     def score(self, rollouts: Rollouts) -> torch.Tensor:
-        scores = [checked_scores(part, rollouts) for _, part in self.parts]
-        total = torch.stack([weight * each for (weight, _), each in zip(self.parts, scores)]).sum(0)
+        total = torch.zeros(len(rollouts.lengths), dtype=torch.float64, device="cpu")
+        is_best = torch.ones_like(total, dtype=torch.bool)
+        for weight, part in self.parts:
+            rows = total.isfinite().nonzero()[:, 0]  # a vetoed row is not shown to later parts
+            if len(rows):
+                scores = checked_scores(part, rollouts if len(rows) == len(total) else rollouts._only(rows))
+                total[rows] += weight * scores
+                is_best[rows] &= scores == part.max_score
         # Rounding must neither pass the bound, nor fall short of it where every part has reached its own.
-        is_best = torch.stack([each == part.max_score for (_, part), each in zip(self.parts, scores)]).all(0)
         return total.clamp(max=self.max_score).masked_fill(is_best, self.max_score)
 
 
@@ -146,7 +160,8 @@ def check_integer(name: str, value: Any, least: int) -> None:
 
 
 def check_settings(scorer: RolloutScorer) -> None:
-    """Raise unless the scorer's `weight` and `max_score` are usable."""
+    """Raise unless the scorer's `weight`, `max_score` and `hold_back` are usable."""
+    check_integer("hold_back", scorer.hold_back, least=0)
     for name, floor, wanted in ("weight", 0, "a positive number"), ("max_score", -math.inf, "a number"):
         value = getattr(scorer, name)
         if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > floor:

@@ -22,8 +22,8 @@ _HALF = _KANA + "{3}"  # with fewer letters beside it, a match is more likely a 
 # \b also stands between any apostrophe and a vowel, as in "ma'am". A word begins there only after an elided one.
 _ELIDED = r"\b(?:[cdjlmnst]|(?:jus|lors|puis|quoi)?qu|(?:a|co|da|de|ne|que|su)ll|quest|un)'"
 _AFTER_ELISION = rf"(?<={_ELIDED})(?=[aeiouyhà-æè-ïò-öù-üœ])"
-_WORD_START = rf"(?:(?<!\p{{Cased}}')(?:{_BOUNDARY}|(?<={_HALF}))|{_AFTER_ELISION})"
-_WORD_END = rf"(?:{_BOUNDARY}|(?=\p{{Hangul}}|{_HALF}|'s\b))"
+WORD_START = rf"(?:(?<!\p{{Cased}}')(?:{_BOUNDARY}|(?<={_HALF}))|{_AFTER_ELISION})"
+WORD_END = rf"(?:{_BOUNDARY}|(?=\p{{Hangul}}|{_HALF}|'s\b))"
 _APOSTROPHES = str.maketrans("‘’ʼ", "'''")
 
 # A match at the very end of an unfinished text may yet grow into another word. Half a point still leads the search
@@ -62,8 +62,8 @@ class KeywordRolloutScorer(TextReader):
             prompt_numbers(rollouts), prompts, continuations, rollouts.finished.tolist()
         ):
             # Special tokens part words and hold none. The prompt's end tells whether the continuation starts a word.
-            before = "" if rollouts.is_encoder_decoder else _normalised(special.sub("\0", prompt[-256:])[-16:])
-            text = before + _normalised(special.sub("\0", continuation))
+            before = "" if rollouts.is_encoder_decoder else normalised(special.sub("\0", prompt[-256:])[-16:])
+            text = before + normalised(special.sub("\0", continuation))
             patterns = self._patterns[index if self._per_prompt else 0]
             credits = [_credit(pattern, text, len(before), finished) for pattern in patterns]
             shares.append(math.fsum(credits) / len(patterns))
@@ -74,7 +74,7 @@ def _is_filled_list(value: Any) -> bool:
     return isinstance(value, list | tuple) and len(value) > 0
 
 
-def _normalised(text: str) -> str:
+def normalised(text: str) -> str:
     return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold()).translate(_APOSTROPHES)
 
 
@@ -82,8 +82,8 @@ def _pattern(keyword: Any) -> Any:
     forms = keyword if isinstance(keyword, set | frozenset) else [keyword]
     if not forms or not all(isinstance(form, str) and form.strip() for form in forms):
         raise ValueError(f"Each of `keywords` has to be a word or a set of words, but one is {keyword!r}.")
-    phrases = [r"\s+".join(map(regex.escape, _normalised(form).split())) for form in sorted(forms)]
-    return regex.compile(f"{_WORD_START}(?:{'|'.join(phrases)}){_WORD_END}", regex.WORD)
+    phrases = [r"\s+".join(map(regex.escape, normalised(form).split())) for form in sorted(forms)]
+    return regex.compile(f"{WORD_START}(?:{'|'.join(phrases)}){WORD_END}", regex.WORD)
 
 
 def _credit(pattern: Any, text: str, start: int, finished: bool) -> float:

@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import logsigmoid
 
 from ..calls import is_built_in
-from .contract import Rollouts, check_flags
+from .contract import PHRASE_TOKENS, Rollouts, check_flags
 from .reading import ModelScorer
 from .text_model import TextModel
 
@@ -101,6 +101,7 @@ class ClassifierRolloutScorer(ModelScorer):
             raise ValueError("A classifier reads `messages` only with `pair=True`.")
         self._model = self.classifier = Classifier(label, clf_name, tokenizer, device, dtype, batch_size, options)
         self.sharp, self.avoid = sharp, avoid
+        self.hold_back = PHRASE_TOKENS if sharp else 0
         self.form = "pair" if pair else "joined" if include_prompt else "continuation"
 
     def score(self, rollouts: Rollouts) -> torch.Tensor:

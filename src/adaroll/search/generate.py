@@ -80,7 +80,8 @@ def rollout_search(
         grower = Grower(runner, processors, endings, wants_logits=recorder.wants_steps or not tree_suffices)
         judge = Judge(settings.scorer, runner.tree, blank, recorder.pad, tracer)
         results = (KeptRolloutSearch if keeps else GreedyRolloutSearch)(settings, grower, judge, recorder).run()
-        return recorder.beam_output(results, tracer.finish(results.nodes, grower, judge.scored) if tracer else None)
+        trace = tracer.finish(results.nodes, results.scores, grower, judge.scored) if tracer else None
+        return recorder.beam_output(results, trace)
 
 
 def contrastive_search(

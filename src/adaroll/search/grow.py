@@ -11,7 +11,7 @@ from ..kv.runner import Runner
 from ..kv.tree import NONE, ranks
 from .picks import Picks, check_numbers, drawn_tokens, ranked_tokens, top_tokens
 from .recent import RecentOutputs
-from .rules import BANNED, Endings, Processors, RolloutTexts
+from .rules import BANNED, Endings, Prediction, Processors, RolloutTexts
 
 
 class Grower:
@@ -38,7 +38,7 @@ class Grower:
             nodes[is_new] = self.tree.add(parents, tokens, self.endings.ends(self.tree, parents, tokens))
         return nodes
 
-    def predict(self, nodes: np.ndarray) -> tuple[torch.Tensor, dict[str, Any]]:
+    def outputs(self, nodes: np.ndarray) -> tuple[torch.Tensor, dict[str, Any]]:
         """The logits and internals after nodes of one depth, from one pass at most."""
         if self.tree.depth[nodes[0]] == 0:
             prompts, index = self.runner.prompts, self.tree.prompt[nodes]
@@ -48,6 +48,18 @@ class Grower:
             outputs = self.runner.run(distinct)[index], self.runner.internals(index)
             self.runner.expect(distinct)
         return outputs
+
+    def predict(self, nodes: np.ndarray) -> dict[int, Prediction]:
+        """By node, for as many of these as one pass can run. Only the stateless processors act."""
+        tree, nodes = self.tree, np.unique(nodes)
+        nodes = nodes[tree.depth[nodes].argsort(kind="stable")]
+        nodes = nodes[self._first_together(nodes)]
+        if tree.depth[nodes[0]] == 0:
+            logits = self.runner.prompts.logits[tree.prompt[nodes]]
+        else:
+            logits = self.recent.put(self.runner.run(nodes))
+            self.recent.label([nodes])
+        return dict(zip(nodes.tolist(), map(Prediction, *RolloutTexts(self.processors, tree, nodes).predict(logits))))
 
     def likeliest(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The next tokens that the tree keeps for nodes of one depth, and their log-probabilities."""
@@ -68,10 +80,7 @@ class Grower:
         if not runner.resumes:
             tips = np.where(self._can_grow(tips, goals), nodes, tips)
         while len(rows := self._can_grow(tips, goals).nonzero()[0]):
-            depths = tree.depth[tips[rows]]
-            if not runner.resumes or depths.min() == 0:  # the others wait
-                rows = rows[depths == depths[0]]
-            rows = rows[: runner.pace.max_rows]
+            rows = rows[self._first_together(tips[rows])]
             wanted = goals[rows] - tree.depth[tips[rows]]
             starts = self._with_guesses(tips[rows], length, guess) if guess and runner.resumes else tips[rows]
             grown = self._run(starts, self._passes(starts, wanted.max()))
@@ -90,6 +99,12 @@ class Grower:
         self.recent.forget_freed()
         if self.samples and len(going_on) and (depth := self.tree.depth[going_on].min()) > 1:
             self.runner.expect(np.unique(self.tree.ancestors(going_on, depth - 1)))  # a token just drawn has not run
+
+    def _first_together(self, nodes: np.ndarray) -> np.ndarray:
+        """The places of the first node and of those that can share its run. The others wait."""
+        depths = self.tree.depth[nodes]
+        is_in = (depths == depths[0]) | (self.runner.resumes and depths.min() > 0)
+        return is_in.nonzero()[0][: self.runner.pace.max_rows]
 
     def _goals(self, nodes: np.ndarray, length: int) -> np.ndarray:
         """The depth at which each node's rollout is complete."""
@@ -165,7 +180,7 @@ class Grower:
             if picks:
                 texts.append(tokens := picks[-1].first)
             logits = runner.prompts.logits[tree.prompt[nodes]] if is_root else self.recent.put(runner.step(tokens))
-            picks.append(pick(texts.log_probs(logits), count))
+            picks.append(pick(texts.predict(logits).log_probs, count))
             del logits  # before the next pass makes its own
         values = torch.stack([each.values for each in picks]).cpu().numpy()
         values[values <= BANNED] = -np.inf  # by the model itself, where no processor has run

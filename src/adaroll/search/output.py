@@ -11,11 +11,14 @@ from transformers.generation.utils import (
     GenerateDecoderOnlyOutput,
     GenerateEncoderDecoderOutput,
 )
+from transformers.utils import logging
 
 from ..kv.caches import is_callers
 from ..kv.devices import upload
 from ..kv.runner import Runner
 from .trace import Trace, Tracer
+
+logger = logging.get_logger("transformers.generation.rollout")
 
 
 @dataclass
@@ -88,13 +91,12 @@ class Recorder:
                 if getattr(self.config, "output_" + name.removeprefix("decoder_").removeprefix("cross_")):
                     self.fields[name] = (*self.fields.get(name, ()), value)
 
-    def stream_shared(self, nodes: np.ndarray) -> None:
-        """Send the tokens that these nodes share and that have not been sent. The call's one result is among them."""
-        paths = self.tree.paths(nodes)
-        shared = paths[0, (paths == paths[0]).all(0)]
-        for token in torch.from_numpy(self.tree.token[shared[self.streamed :]]):
-            self.streamer.put(token[None])
-        self.streamed = len(shared)
+    def stream(self, nodes: np.ndarray, length: int) -> None:
+        """Send what has not been sent of the first `length` tokens of each result, for which these nodes stand."""
+        tokens = torch.from_numpy(self.tree.continuations(nodes, length, self.pad))
+        for column in tokens.T[self.streamed : length]:
+            self.streamer.put(column)
+        self.streamed = max(self.streamed, length)
 
     def plain_output(self, sequences: torch.Tensor) -> Any:
         if is_callers(self.prompts.cache):
@@ -104,6 +106,13 @@ class Recorder:
 
     def beam_output(self, results: Results, trace: Trace | None) -> Any:
         device, sequences = self.prompts.ids.device, self.sequences(results.nodes, 0, self.fill)
+        if self.streamer is not None:
+            self.stream(results.nodes, results.rows.shape[1])
+        if failed := np.isneginf(results.scores).sum():
+            logger.warning(
+                f"The scorer vetoed every finished text for {failed} of {len(sequences)} sequences. Each of those is "
+                "cut short to the beginning of a text that passed, and may be empty."
+            )
         if is_callers(self.prompts.cache) or self.config.return_dict_in_generate and self.prompts.cache is not None:
             self.fields["cache"] = self._cache_after(self.tree.prompt[results.nodes], sequences)
         if not self.config.return_dict_in_generate:

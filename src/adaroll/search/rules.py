@@ -3,7 +3,7 @@
 import math
 from functools import partial
 from itertools import groupby, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -56,6 +56,20 @@ def _is_prefix_function(processor: Any) -> bool:
     return type(processor) is logits_process.PrefixConstrainedLogitsProcessor
 
 
+class Prediction(NamedTuple):
+    """What may come next. Both have the shape (rows, vocabulary), or that of one row."""
+
+    log_probs: (
+        torch.Tensor
+    )  # after the processors. A token that they do not allow has -inf, and a row may have no other
+    uncut: torch.Tensor  # the scores before the warpers
+
+    def allow(self, rows: Any, tokens: Any) -> None:
+        """Where a veto has forced a token from beyond the warpers' cut, give it its log-probability before them."""
+        own, uncut = self.log_probs[rows, tokens], self.uncut.log_softmax(-1)[rows, tokens]
+        self.log_probs[rows, tokens] = torch.where(own.isneginf(), uncut, own)
+
+
 class Processors:
     """`all` the call's processors act on real steps, in `generate`'s layout. Stateless ones act in rollouts too."""
 
@@ -84,23 +98,22 @@ class Processors:
         )
         self.same_in_rollouts = len(self.stateless) == len(processors) and not has_prefix_function
 
-    def real_step(self, ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        """Log-probabilities after every processor. `ids` has `rows_per_prompt` rows for each prompt."""
+    def real_step(self, ids: torch.Tensor, logits: torch.Tensor) -> Prediction:
+        """After every processor. `ids` has `rows_per_prompt` rows for each prompt."""
         prompts = np.arange(len(ids)) // self.rows_per_prompt
         processors = [
             _AllowedTokens(each, prompts, self.num_beams) if _is_prefix_function(each) else each for each in self.all
         ]
-        return self.log_probs(processors, ids, logits)
+        return self.apply(processors, ids, logits)
 
-    def log_probs(self, processors: list[Any], ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-        """After these processors. A token that they do not allow has -inf, and a row may have no other."""
+    def apply(self, processors: list[Any], ids: torch.Tensor, logits: torch.Tensor) -> Prediction:
         on_logits = self.num_beams == 1  # beam search gives them log-probabilities instead
         steps = [*processors, _NORMALISE] if on_logits else processors
         constraints = list(takewhile(lambda step: not _is_warper(step), steps))
         scores = (logits.clone() if constraints else logits) if on_logits else logits.log_softmax(-1)
         for constraint in constraints:
             scores = constraint(ids, scores)
-        scores = torch.threshold(scores, BANNED, -math.inf)
+        uncut = scores = torch.threshold(scores, BANNED, -math.inf)
 
         for are_warpers, group in groupby(steps[len(constraints) :], _is_warper):
             if are_warpers:  # which fail on a row with no allowed token, so it gets token 0 for their time
@@ -110,7 +123,9 @@ class Processors:
                 scores = step(ids, scores)
             if are_warpers:
                 scores[:, 0].masked_fill_(is_dead_end, -math.inf)
-        return scores
+            else:  # a constraint that follows a warper has not seen the tokens beyond its cut
+                uncut = scores
+        return Prediction(scores, uncut)
 
     def for_rows(self, processor: Any, prompts: np.ndarray, on_device: torch.Tensor) -> Any:
         """A processor like this one, with what it holds for each prompt laid out for rows that continue `prompts`."""
@@ -147,9 +162,11 @@ class RolloutTexts:
             laid_out = [processors.for_rows(each, prompts[group], rows[group, 0]) for each in processors.stateless]
             self.groups += [(group, laid_out, ids[group, : processors.prompt_ids.shape[1] + depths[group.start]])]
 
-    def log_probs(self, logits: torch.Tensor) -> torch.Tensor:
-        parts = [self.processors.log_probs(processors, ids, logits[rows]) for rows, processors, ids in self.groups]
-        return torch.cat(parts) if len(parts) > 1 else parts[0] if parts else logits.log_softmax(-1)
+    def predict(self, logits: torch.Tensor) -> Prediction:
+        parts = [self.processors.apply(processors, ids, logits[rows]) for rows, processors, ids in self.groups]
+        if not parts:
+            return Prediction(logits.log_softmax(-1), logits)
+        return Prediction(*map(torch.cat, zip(*parts))) if len(parts) > 1 else parts[0]
 
     def append(self, tokens: torch.Tensor) -> None:
         self.groups = [(rows, each, torch.cat([ids, tokens[rows, None]], dim=1)) for rows, each, ids in self.groups]

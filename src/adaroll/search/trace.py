@@ -34,7 +34,8 @@ class Trace:
         scored (`int`):
             The rows that reached the scorer.
         stop_reasons (`list[str]`):
-            For each returned sequence: "eos", "stop_string", "length", "max_time", "criterion" or "no_token".
+            For each returned sequence: "eos", "stop_string", "length", "max_time", "criterion", "no_token" or
+            "veto".
     """
 
     candidates: list[dict[str, Any]] = field(default_factory=list, repr=False)
@@ -133,12 +134,14 @@ class Tracer:
     def end_step(self) -> None:
         self.step += 1
 
-    def finish(self, nodes: np.ndarray, grower: Grower, scored: int) -> Trace:
+    def finish(self, nodes: np.ndarray, scores: np.ndarray, grower: Grower, scored: int) -> Trace:
         """The trace of a search that returns these nodes."""
         self.trace.scored = scored
-        for prompt, ids in zip(grower.tree.prompt[nodes], grower.tree.token_lists(nodes)):
+        for prompt, ids, score in zip(grower.tree.prompt[nodes], grower.tree.token_lists(nodes), scores):
             reason = self.stopped_by.get((*grower.endings.prompt_ids[prompt].tolist(), *ids), "no_token")
-            if ids[-1] in grower.endings.eos:
+            if score == -math.inf:
+                reason = "veto"
+            elif ids[-1] in grower.endings.eos:
                 reason = "eos"
             elif reason != "stop_string" and len(ids) >= grower.runner.deepest[prompt]:
                 reason = "length"

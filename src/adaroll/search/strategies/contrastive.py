@@ -24,7 +24,7 @@ def contrastive_steps(
         states = (internals.get("decoder_hidden_states") or internals["hidden_states"])[-1]
         return normalize(states.to(sequences.device, torch.float32), dim=-1)
 
-    logits, internals = grower.predict(nodes)
+    logits, internals = grower.outputs(nodes)
     context = directions(internals)  # (batch, length, hidden)
     if padding is None:
         padding = torch.zeros_like(context[..., 0], dtype=torch.bool)
@@ -35,7 +35,7 @@ def contrastive_steps(
         recorder.record(scores, logits, internals)
         probs, tokens = scores.softmax(-1).topk(min(top_k, scores.shape[-1]))  # (batch, k)
         children = grower.children(nodes.repeat(tokens.shape[1]), tokens.flatten().cpu().numpy())
-        logits, internals = grower.predict(children)
+        logits, internals = grower.outputs(children)
 
         candidates = directions(internals)[:, -1]  # (batch * k, hidden)
         similarity = candidates.unflatten(0, tokens.shape) @ context.mT  # (batch, k, length)

@@ -5,15 +5,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...kv.tree import NONE
 from ..grow import Grower
 from ..judge import Judge
 from ..output import Recorder, Results
 from ..picks import check_numbers, ranked_tokens, top_tokens
-from ..rules import NO_FIRST_TOKEN
+from ..rules import NO_FIRST_TOKEN, Prediction
 from ..settings import Settings
 from ..trace import Tracer
-from .ranking import CANDIDATE, Ranking, by_row, first_of, is_scored, names, nodes_of
+from .ranking import CANDIDATE, Ranking, by_row, first_of, has_passed, is_scored, names, nodes_of
 from .skipping import Skipper
+from .vetoes import NextTokens, first_passing
 
 
 class GreedyRolloutSearch:
@@ -41,6 +43,8 @@ class GreedyRolloutSearch:
         self.beams["exists"][:, 0] = True
         self.beams["node"][:, 0] = roots
         self.finished = np.zeros_like(self.beams)
+        self.passed = self.beams[:, :1].copy()  # each search's best beam, when that last passed
+        self.prediction: Prediction | None = None  # of this step, in `generate`'s layout, if it needed whole logits
         self.done = np.zeros(len(roots), bool)
         self.beam_rows: list[np.ndarray] = []  # for each step and each row of it, the row that its beam came from
 
@@ -52,6 +56,7 @@ class GreedyRolloutSearch:
         while not self.done.all():
             candidates = self._branch()
             scored_ids = self.skipper.score(candidates, self._nodes())
+            candidates = self._with_further_tokens(candidates)
             ranked = by_row(candidates, self.ranking.order(candidates))
             going_on, ending = self._select(ranked)
             if self.recorder.tracer is not None:
@@ -62,16 +67,18 @@ class GreedyRolloutSearch:
         return self._results()
 
     def _nodes(self) -> np.ndarray:
-        return np.concatenate([each["node"][each["exists"]] for each in (self.beams, self.finished)])
+        return np.concatenate([each["node"][each["exists"]] for each in (self.beams, self.finished, self.passed)])
 
     def _stream(self) -> None:
+        if self.done.all():  # then the output sends the rest
+            return
         if self.settings.num_beams == 1:
-            layout = self._layout()
-            if self.tree.depth[layout["node"]].max() == self.length:  # else this step found no allowed token
-                self.recorder.streamer.put(self._sequences(layout)[:, -1].cpu())
+            nodes = np.where(self.done[:, None], self.finished, self.passed)["node"].ravel()
+            self.recorder.stream(nodes, self.tree.depth[nodes[~self.done]].min())
         else:
-            can_win = np.concatenate([self.finished[0, :1], self.beams[~self.done].ravel()])
-            self.recorder.stream_shared(can_win["node"][can_win["exists"]])
+            can_win = np.concatenate([self.passed[0], self.finished[0, :1], self.beams[0]])
+            nodes = can_win["node"][can_win["exists"]]
+            self.recorder.stream(nodes[:1], self.tree.shared_depth(nodes))
 
     def _layout(self) -> np.ndarray:
         """The sequences as `generate` lays them out: `num_beams` for each search, finished or not."""
@@ -111,16 +118,40 @@ class GreedyRolloutSearch:
     def _likeliest(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The branch tokens of the beams in these rows, and their log-probabilities."""
         nodes, count = self.beams["node"].ravel()[rows], self.settings.branching_factor
+        self.prediction = None
         if self.length and not self.grower.wants_logits:
             return self.grower.likeliest(nodes)
         # A row of the layout that has no beam borrows the logits of the last beam before it.
         borrowed = np.maximum(rows.searchsorted(np.arange(self.beams.size), side="right") - 1, 0)
-        logits, internals = self.grower.predict(nodes[borrowed])
-        log_probs = self.grower.processors.real_step(self._sequences(self._layout()), logits)
+        logits, internals = self.grower.outputs(nodes[borrowed])
+        log_probs, _ = self.prediction = self.grower.processors.real_step(self._sequences(self._layout()), logits)
         self.recorder.record(log_probs, logits, internals)
         values, tokens = (each.cpu().numpy()[rows] for each in top_tokens(log_probs, count)[:2])
         check_numbers(values)
         return ranked_tokens(values, tokens, count)
+
+    def _with_further_tokens(self, candidates: np.ndarray) -> np.ndarray:
+        """Where all of a search's candidates are vetoed, each beam that had passed gets one more, if any passes."""
+        is_stuck = candidates["exists"].any(1) & ~has_passed(candidates).any(1)
+        if not is_stuck.any():
+            return candidates
+        further, beams = np.zeros(self.beams.size, CANDIDATE), self.beams.ravel()
+        predictions: dict[int, Prediction] = {}
+        rows = (has_passed(self.beams) & is_stuck[:, None]).ravel().nonzero()[0]
+        for place, (row, node) in enumerate(zip(rows, beams["node"][rows].tolist())):
+            while self.prediction is None and node not in predictions:
+                predictions |= self.grower.predict(beams["node"][rows[place:]])
+            prediction = Prediction(*(each[row] for each in self.prediction)) if self.prediction else predictions[node]
+            tried = set(candidates["token"][candidates["exists"] & (candidates["row"] == row)].tolist())
+            options = NextTokens(prediction, self.settings.do_sample, self.endings.eos, len(tried))
+            tokens = sorted(options.tokens, key=options.last.__contains__)
+            if child := next(filter(None, first_passing(node, tokens, tried, self.grower, self.judge)), NONE):
+                token, ended = self.tree.token[child], self.tree.ended[child]
+                log_prob, score = beams["log_prob"][row] + options.log_probs[token], self.judge(np.array([child]))[0]
+                further[row] = True, ended, row, node, token, child, log_prob, log_prob, score, -np.inf
+                if self.prediction:
+                    self.prediction.allow([row], [token])
+        return np.concatenate([candidates, further.reshape(self.beams.shape)], axis=1)
 
     def _select(self, ranked: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Commit the best candidates, and close the searches that are over. Returns those that go on, and that end."""
@@ -141,11 +172,16 @@ class GreedyRolloutSearch:
                 raise ValueError(NO_FIRST_TOKEN)
             ending[stuck] = self.beams[stuck]
             self._end(ending, stuck[:, None] & ending["exists"])
+        ending["exists"] &= ending["score"] > -np.inf
         self._finish(ending)
 
         self.beams = going_on
+        self.passed = np.where(has_passed(going_on[:, :1]), going_on[:, :1], self.passed)
         self.done |= ~going_on["exists"][:, 0]
         self.done |= self.finished["exists"][:, 0] if size == 1 else self._cannot_improve()
+        if (failed := self.done & ~self.finished["exists"][:, 0]).any():
+            self.passed["score"][failed] = -np.inf
+            self._finish(first_of(self.passed, failed[:, None], 1))
         return going_on[going_on["exists"] & ~self.done[:, None]], ending[ending["exists"]]
 
     def _trace(self, tracer: Tracer, candidates: np.ndarray, scored_ids: Any, going_on: Any, ending: Any) -> None:
@@ -183,7 +219,7 @@ class GreedyRolloutSearch:
     def _cannot_improve(self) -> np.ndarray:
         """Beam search's `early_stopping` rules, crediting the beams with their highest log-probability and score."""
         settings, beams, worst = self.settings, self.beams, self.finished[:, -1]
-        is_full = worst["exists"] & (worst["score"] > -np.inf)
+        is_full = worst["exists"]
         if settings.early_stopping is True or not is_full.any():
             return is_full
         is_patient = settings.early_stopping == "never" and settings.length_penalty > 0

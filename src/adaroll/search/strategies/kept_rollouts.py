@@ -14,6 +14,7 @@ from ..rules import RolloutTexts
 from ..settings import Settings
 from ..trace import Tracer
 from .ranking import by_row
+from .vetoes import Mender
 from .waves import Waves
 
 ROW = np.dtype(
@@ -21,7 +22,7 @@ ROW = np.dtype(
         ("node", np.int64),
         ("score", np.float64),
         ("finished", bool),
-        ("out", bool),  # an earlier row has finished at `max_score`, so this one cannot win
+        ("out", bool),  # it cannot win, and is not replaced
     ]
 )
 
@@ -41,22 +42,57 @@ class KeptRolloutSearch:
         self.rows["node"] = roots[:, None]
         self.waves = Waves(self.rows, settings.num_beams, settings.rollout_length, grower, judge)
 
+        self.depth = 0  # of the open rows
+        self.hold_back = max(settings.rollout_length, int(judge.scorer.hold_back))
+        self.mender = Mender(len(roots), settings.rollout_length, self.hold_back, grower, judge)
+        self.passed = self.rows["node"].copy()  # the rows that could win, when the open ones last passed
+
     def run(self) -> Results:
+        rows = self.rows
         while (is_open := self._is_open()).any():
+            had_passed = self._open_rows_pass()
             scored, counted = self.waves.draw(is_open)
+            self._mend(counted, had_passed)
             going_on = self._choose(counted)
             if self.recorder.tracer is not None:
                 self._trace(self.recorder.tracer, is_open, scored, going_on)
             self._copy(going_on)
-            can_win = self._can_win()
-            self.rows["node"][~can_win] = NONE
-            self.grower.keep(self.rows["node"][self._is_open()], others=self.rows["node"][can_win])
+            self.depth += self.settings.rollout_length
+
+            rows["node"][~self._can_win()] = NONE
+            self.passed = np.where(self._open_rows_pass()[:, None], rows["node"], self.passed)
+            self.grower.keep(rows["node"][self._is_open()], others=np.append(rows["node"], self.passed))
             if self.recorder.streamer is not None:
-                self.recorder.stream_shared(self.rows["node"][can_win])
+                committed = self._committed(search=0)
+                self.recorder.stream(committed, self.tree.depth[committed[0]])
         return self._results()
 
     def _is_open(self) -> np.ndarray:
         return ~self.rows["finished"] & ~self.rows["out"]
+
+    def _open_rows_pass(self) -> np.ndarray:
+        return (self._is_open() & (self.rows["score"] > -np.inf)).any(1)
+
+    def _has_won(self) -> np.ndarray:
+        return (self.rows["finished"] & self.judge.is_best(self.rows["score"])).any(1)
+
+    def _mend(self, counted: np.ndarray, had_passed: np.ndarray) -> None:
+        """Where the step has left no row to go on from, replace the vetoed ones with a text that passes."""
+        rows = self.rows
+        if not (vetoed := counted & (rows["score"] == -np.inf)).any():
+            return
+        passes = counted & ~vetoed
+        is_stuck = had_passed & ~self._has_won() & ~(passes & ~rows["finished"]).any(1)
+        is_stuck &= (vetoed & ~rows["finished"]).any(1) | ~passes.any(1)
+        stuck = {int(search): rows["node"][search, vetoed[search]] for search in is_stuck.nonzero()[0]}
+        for search, (node, finished) in self.mender.mend(stuck, self.depth).items():
+            if self.recorder.tracer is not None:
+                self._add_to_trace(
+                    self.recorder.tracer, rows[search, vetoed[search]], ["dropped"] * len(stuck[search])
+                )
+            rows["node"][search, vetoed[search]] = node
+            rows["finished"][search, vetoed[search]] = finished
+            rows["score"][search, vetoed[search]] = self.judge(np.array([node]), ending=finished)
 
     def _choose(self, counted: np.ndarray) -> np.ndarray:
         """Which rows go on."""
@@ -64,7 +100,11 @@ class KeptRolloutSearch:
         at_best = counted & self.judge.is_best(rows["score"])
         won = at_best & rows["finished"]
         rows["out"] |= won.cumsum(1) - won > 0
-        running = counted & ~rows["finished"]
+        running, vetoed = counted & ~rows["finished"], rows["score"] == -np.inf
+        # Vetoed rows go on, unseen, only for want of anything better. Some scorers pass only longer texts.
+        running &= ~(vetoed & ((running & ~vetoed).any(1) | self._has_won())[:, None])
+        rows["finished"] &= ~vetoed
+        rows["out"] |= self._is_open() & ~running.any(1)[:, None]
 
         # A text is distinct where its node stands for the first time.
         by_text = by_row(rows, np.lexsort((rows["node"], -rows["score"], ~running)))
@@ -88,21 +128,42 @@ class KeptRolloutSearch:
         best = np.lexsort((-self.rows["score"], ~is_done))[:, :1]
         return self._is_open() | is_done & (np.arange(self.rows.shape[1]) == best)
 
+    def _committed(self, search: int) -> np.ndarray:
+        """The one node that no later step takes back."""
+        nodes = self.passed[search][self.passed[search] != NONE]
+        depth = min(self.tree.shared_depth(nodes), max(self.tree.depth[nodes].max() - self.hold_back, 0))
+        return self.tree.ancestors(nodes[:1], depth)
+
     def _trace(self, tracer: Tracer, was_open: np.ndarray, scored: np.ndarray, goes_on: np.ndarray) -> None:
         fates = np.where(self.rows["finished"], "finished", np.where(goes_on, "kept", "dropped"))[was_open]
-        nodes, scores = self.rows["node"][was_open], np.where(scored, self.rows["score"], np.nan)[was_open]
-        for node, ids, score, fate in zip(nodes, self.tree.token_lists(nodes), scores, fates.tolist()):
-            tracer.add(self.tree.prompt[node], ids, len(ids), self.tree.log_prob[node], score, fate)
+        rows = self.rows[was_open]
+        rows["score"][~scored[was_open]] = np.nan
+        self._add_to_trace(tracer, rows, fates.tolist())
         tracer.end_step()
 
+    def _add_to_trace(self, tracer: Tracer, rows: np.ndarray, fates: list[str]) -> None:
+        for row, ids, fate in zip(rows, self.tree.token_lists(rows["node"]), fates):
+            tracer.add(
+                self.tree.prompt[row["node"]], ids, len(ids), self.tree.log_prob[row["node"]], row["score"], fate
+            )
+
     def _results(self) -> Results:
-        best = self.rows[self._can_win()]
-        nodes, lengths = best["node"], self.tree.depth[best["node"]]
+        tree, can_win = self.tree, self._can_win()
+        best = by_row(self.rows, can_win.argmax(1)[:, None])[:, 0]
+        for search in (~can_win.any(1)).nonzero()[0]:
+            best["node"][search], best["score"][search] = self._committed(search)[0], -np.inf
+        nodes, lengths = best["node"], tree.depth[best["node"]]
         if self.recorder.wants_steps:  # which are known only now. A text that has ended borrows those of the longest
-            paths = self.tree.paths(nodes)
-            for parents in self.tree.parent[np.where(paths == NONE, paths[lengths.argmax()], paths).T]:
-                logits, internals = self.grower.predict(parents)
-                scores = RolloutTexts(self.grower.processors, self.tree, parents).log_probs(logits)
-                self.recorder.record(scores, logits, internals)
+            paths = tree.paths(nodes)
+            for children in np.where(paths == NONE, paths[lengths.argmax()], paths).T:
+                self._record(children)
         rows = np.where(np.arange(lengths.max()) < lengths[:, None], np.arange(len(best))[:, None], -1)
-        return Results(nodes, rows, self.tree.log_prob[nodes] / lengths**self.settings.length_penalty, best["score"])
+        likelihoods = tree.log_prob[nodes] / np.maximum(lengths, 1) ** self.settings.length_penalty
+        return Results(nodes, rows, likelihoods, best["score"])
+
+    def _record(self, children: np.ndarray) -> None:
+        parents, tokens = self.tree.parent[children], self.tree.token[children]
+        logits, internals = self.grower.outputs(parents)
+        prediction = RolloutTexts(self.grower.processors, self.tree, parents).predict(logits)
+        prediction.allow(np.arange(len(tokens)), tokens)
+        self.recorder.record(prediction.log_probs, logits, internals)

@@ -28,7 +28,7 @@ CANDIDATE = np.dtype(
 )
 
 # Ranks start with a tier. A vetoed candidate is excused if the scorer accepts it without its rollout.
-_ABSENT, _VETOED, _EXCUSED, _ACCEPTED = range(4)
+_ABSENT, _VETOED_AND_ENDED, _VETOED, _EXCUSED, _ACCEPTED = range(5)
 
 
 def by_row(array: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -47,6 +47,11 @@ def first_of(candidates: np.ndarray, wanted: np.ndarray, count: int) -> np.ndarr
 
 def is_scored(candidates: np.ndarray) -> np.ndarray:
     return candidates["exists"] & ~np.isnan(candidates["score"])
+
+
+def has_passed(candidates: np.ndarray) -> np.ndarray:
+    """With their rollouts or without."""
+    return candidates["exists"] & ((candidates["score"] > -np.inf) | (candidates["bare_score"] > -np.inf))
 
 
 def nodes_of(candidates: np.ndarray, index: Any, grower: Grower) -> np.ndarray:
@@ -76,5 +81,6 @@ class Ranking:
         score = np.where(np.isnan(candidates["score"]), hope, candidates["score"])
         tier = np.where(score > -np.inf, _ACCEPTED, np.where(bare_score > -np.inf, _EXCUSED, _VETOED))
         points = np.where(tier == _ACCEPTED, score, np.where(tier == _EXCUSED, bare_score, 0))
+        tier = np.where(candidates["ended"] & (tier == _VETOED), _VETOED_AND_ENDED, tier)
         tier = np.where(candidates["exists"], tier, _ABSENT)
         return np.lexsort((-likelihood, -self.value(likelihood, points), -tier))
