@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from . import oracles
 from .subject import RolloutScorer
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = torch.accelerator.current_accelerator().type if torch.accelerator.is_available() else "cpu"
 VOCAB, PAD = 48, 0
 GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
 SMOL, FLAN = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"
