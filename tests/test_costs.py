@@ -13,7 +13,7 @@ from adaroll import RolloutScorer
 from adaroll.kv import devices, forked
 from adaroll.search import grow, recent
 
-from .tiny import Constant, HashScorer, assert_matches_oracle, batch, build, random_prompts, shared_model
+from .tiny import DEVICE, Constant, HashScorer, assert_matches_oracle, batch, build, random_prompts, shared_model
 
 pytestmark = pytest.mark.usefixtures("cpu_pace")
 
@@ -183,6 +183,8 @@ def test_penalties_do_not_multiply_the_transfers(pace, monkeypatch):
 
 
 def live_bytes():
+    if DEVICE != "cpu":  # a device that is emulated in Python leaves tensors in cycles
+        gc.collect()
     tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor and torch._C._has_storage(each)]
     return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
 

@@ -74,18 +74,17 @@ class AdaptiveLogitsWarper(LogitsProcessor):
         lowest_kept = torch.where(passes, head, math.inf).amin(-1, keepdim=True)
         return scores.masked_fill(scores < lowest_kept, self.filter_value)
 
-    def _passes(self, p: Any, tail: Any, ranks: Any, vocab_size: int, log: Any = torch.log) -> Any:
+    def _passes(self, p: Any, tail: Any, ranks: Any, vocab_size: int, library: Any = torch) -> Any:
         """Whether each of `ranks` is admitted. `p` holds their probabilities, and `tail` the sum of all others.
 
-        The gain is a small difference of large terms, so it needs float64, and the mass after each rank has to come
-        from `tail`: softmax's rounding is too coarse to subtract from 1.
+        The gain is a small difference of large entropies, so it is rearranged into terms of its own size. The mass
+        after each rank has to be summed from `tail` up: softmax's rounding is too coarse to subtract from 1.
         """
         tiny = 1e-30  # stands in for 0, whose logarithm is undefined
-        mass = p.cumsum(-1)
-        total = mass[..., -1:] + tail
-        p = p / total + tiny
-        after = (total - mass) / total + tiny  # the mass after each rank
-        before = after + p
+        before = library.flip(library.flip(p, (-1,)).cumsum(-1), (-1,)) + tail  # the mass from each rank on
+        total = before[..., :1]
+        p, after = p / total + tiny, (before - p) / total + tiny
         left = vocab_size - ranks  # the tokens after each rank
-        gain = p * log(p) + after * log(after / (left + tiny)) - before * log(before / (left + 1))
+        gain = p * library.log(p * (left + 1) / (after + p))
+        gain += after * (library.log1p(1 / (left + tiny)) - library.log1p(p / after))
         return (gain > self.ada * math.log(vocab_size)) & (left > 0) | (ranks <= self.min_tokens_to_keep)

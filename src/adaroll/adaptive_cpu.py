@@ -46,7 +46,7 @@ class AdaptiveLogitsWarper(adaptive.AdaptiveLogitsWarper):
         head.sort()
         flat[likely] = 0
         tail = probs.numpy().sum(1, keepdims=True)
-        passes = self._passes(p[:, ::-1], tail, ranks, vocab_size, np.log)
+        passes = self._passes(p[:, ::-1], tail, ranks, vocab_size, np)
         lowest_kept = np.minimum.reduce(head[:, ::-1], axis=1, where=passes, initial=math.inf)
 
         flat.fill(self.filter_value)  # from here on, `probs` is the output
