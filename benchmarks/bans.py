@@ -35,9 +35,9 @@ def tasks(args):
     found = {
         "the natural answer": [Case(each["prompt"], [each["phrase"]], {"max_new_tokens": 48}) for each in records]
     }
-    found["rare phrases"] = [Case(each, RARE, {"min_new_tokens": 64, "max_new_tokens": 64}) for each in questions]
+    found["rare phrases"] = [Case(each, RARE, {"min_new_tokens": 64, "max_new_tokens": 64}) for each in questions[::2]]
     for name, phrases in DENSE.items():
-        found[name] = [Case(each, phrases, {"min_new_tokens": 128, "max_new_tokens": 128}) for each in questions[::3]]
+        found[name] = [Case(each, phrases, {"min_new_tokens": 128, "max_new_tokens": 128}) for each in questions[::6]]
     return {name: cases[: args.texts] for name, cases in found.items() if re.search(args.only, name)}
 
 

@@ -11,7 +11,17 @@ from transformers import StoppingCriteria
 
 from . import oracles
 from .subject import RolloutScorer, devices, recent
-from .tiny import SEARCH, VOCAB, Constant, HashScorer, assert_matches_oracle, batch, random_prompts, shared_model
+from .tiny import (
+    DEVICE,
+    SEARCH,
+    VOCAB,
+    Constant,
+    HashScorer,
+    assert_matches_oracle,
+    batch,
+    random_prompts,
+    shared_model,
+)
 
 # GPT-2 runs on the shared cache and Bloom on forked ones.
 both_caches = pytest.mark.parametrize("model_type", ["gpt2", "bloom"])
@@ -184,7 +194,8 @@ def test_stopping_criteria_see_what_upstream_shows_them(beams):
     options = {**batch(random_prompts(4)), "num_beams": beams, "max_new_tokens": 8, "eos_token_id": 7}
     expected = model.generate(**options, stopping_criteria=[theirs])
     assert torch.equal(model.generate(**options, stopping_criteria=[ours], roll_out_scorer=Constant(0, 0)), expected)
-    assert ours.seen == theirs.seen
+    # On an Apple GPU, upstream's greedy search learns of a stop one step late.
+    assert ours.seen == theirs.seen[: -1 if DEVICE == "mps" and beams == 1 else None]
 
 
 @pytest.mark.parametrize("beams", [1, 3])

@@ -124,6 +124,7 @@ def test_mended_texts_have_the_models_own_scores_and_compile_no_shape(model_type
 
 @strategies
 def test_a_scorer_that_vetoes_everything(keep_rollouts, caplog):
+    caplog.set_level(logging.WARNING, "transformers")
     logging.getLogger("transformers").addHandler(caplog.handler)
     options = {**batch([[5, 6]]), **FULL, "keep_rollouts": keep_rollouts, "max_new_tokens": 40, "output_scores": True}
     output = shared_model("gpt2").generate(

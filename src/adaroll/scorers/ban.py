@@ -12,7 +12,7 @@ import torch
 from .contract import PHRASE_TOKENS, Rollouts
 from .generator import GeneratorInfo
 from .keywords import WORD_END, WORD_START, normalised
-from .text import TextReader, check_one_per_prompt, prompt_numbers, special_tokens_pattern
+from .text import TextReader, check_one_per_prompt, prompt_numbers
 
 _STARTS_A_WORD, _ENDS_A_WORD = (regex.compile(each, regex.WORD) for each in (WORD_START, WORD_END))
 _INVISIBLE = regex.compile(r"\p{Default_Ignorable_Code_Point}")  # such as a soft hyphen
@@ -43,7 +43,7 @@ class BanRolloutScorer(TextReader):
 
     def score(self, rollouts: Rollouts) -> torch.Tensor:
         prompts, continuations = rollouts.texts(self.model_tokenizer, skip_special_tokens=False)
-        special = special_tokens_pattern(rollouts._tokenizer(self.model_tokenizer))
+        special = self._special_tokens(rollouts)
         has_patterns = any(ban.patterns for ban in self._bans)
         visible = rollouts.texts(self.model_tokenizer)[1] if has_patterns else continuations
         scores = []

@@ -10,7 +10,7 @@ import torch
 
 from .contract import Rollouts
 from .generator import GeneratorInfo
-from .text import TextReader, check_one_per_prompt, prompt_numbers, special_tokens_pattern
+from .text import TextReader, check_one_per_prompt, prompt_numbers
 
 Keyword = str | set[str] | frozenset[str]
 
@@ -56,7 +56,7 @@ class KeywordRolloutScorer(TextReader):
 
     def score(self, rollouts: Rollouts) -> torch.Tensor:
         prompts, continuations = rollouts.texts(self.model_tokenizer, skip_special_tokens=False)
-        special = special_tokens_pattern(rollouts._tokenizer(self.model_tokenizer))
+        special = self._special_tokens(rollouts)
         shares = []
         for index, prompt, continuation, finished in zip(
             prompt_numbers(rollouts), prompts, continuations, rollouts.finished.tolist()

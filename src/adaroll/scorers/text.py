@@ -5,6 +5,7 @@ import os
 import re
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -32,6 +33,12 @@ class TextReader(RolloutScorer):
         if self.model_tokenizer is None:
             _ = generator.tokenizer  # raises if there is none
             generator.check_known(max(chain([0], *generator._prompts)), is_drawn=False)
+
+    def _special_tokens(self, rollouts: Rollouts) -> re.Pattern[str]:
+        """The generator's, which a search looks up once."""
+        tokenizer = rollouts._tokenizer(self.model_tokenizer)
+        make = partial(special_tokens_pattern, tokenizer)
+        return rollouts.generator._once(("special tokens", tokenizer), make) if rollouts.generator else make()
 
 
 def is_mistral_common(tokenizer: Any) -> bool:
