@@ -163,8 +163,13 @@ def kept(draw, ended, score, *, num_beams, branching_factor, rollout_length, max
             if not is_over and max_score not in map(scores.get, finished):
                 return None
             break
-        distinct = sorted({texts[place]: scores[place] for place in running}.values(), reverse=True)[:num_beams]
-        going_on = at_best if len(at_best) == num_beams else [p for p in running if scores[p] >= distinct[-1]]
+        distinct = sorted({texts[place]: scores[place] for place in running}.values(), reverse=True)
+        bar = distinct[:num_beams][-1]
+        going_on = [place for place in running if scores[place] >= bar]
+        if bar in distinct[num_beams:] and distinct[0] > bar:
+            going_on = [place for place in running if scores[place] > bar]
+        if len(at_best) == num_beams:
+            going_on = at_best
         going_on.sort(key=lambda place: -scores[place])
         others = [place for place in range(len(texts)) if place not in finished and place not in going_on]
         for turn, place in enumerate(others):

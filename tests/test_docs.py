@@ -92,6 +92,7 @@ OUTCOMES = {
         "Writing one": lambda run: len(set(run.output[0, -8:].tolist())) == 8,
         "Scorers written for beam-search-with-rollouts": lambda run: "!" in new_text(run),
     },
+    "vetoes.md": {"top": lambda run: len(run.answer.split()) > 3 and not has_words(run.answer, "coffee")},
     "trace.md": {
         "top": lambda run: run.scorer.max_score == 0,
         "The trace": lambda run: " + " in run.printed and run.printed.endswith("stopped by length\n"),

@@ -146,6 +146,18 @@ def test_the_three_consequences(function, rollout_length, n, max_score):
     assert p_value(ours, oracle_counts("gpt2", best_of(2, arbitrary))) < 1e-6
 
 
+@pytest.mark.parametrize("scores, kept", [([0, -1, -1, -1, -1, -1], 1), ([0, -1, -1, -1, -2, -2], 4), ([-1] * 6, 6)])
+def test_too_many_rows_at_the_bar_give_way_to_one_above_it(scores, kept):
+    class InTurn(RolloutScorer):
+        def score(self, rollouts):
+            return [*scores, -9, -9][: len(rollouts.lengths)]
+
+    options = {"keep_rollouts": True, "num_beams": 4, "branching_factor": 2, "rollout_length": 3, "max_new_tokens": 4}
+    options |= {"temperature": 99.0, "return_dict_in_generate": True, "output_trace": True}
+    trace = shared_model("gpt2").generate(**batch([[5]]), **options, roll_out_scorer=InTurn()).trace
+    assert sum(each["fate"] == "kept" for each in trace.candidates) == kept
+
+
 def tokens_run(model, **options):
     tokens = []
     with model.register_forward_pre_hook(lambda *call: tokens.append(call[2]["input_ids"].numel()), with_kwargs=True):

@@ -106,13 +106,20 @@ class KeptRolloutSearch:
         rows["finished"] &= ~vetoed
         rows["out"] |= self._is_open() & ~running.any(1)[:, None]
 
+        has_enough_at_best = (at_best & running).sum(1) == size
+        return np.where(has_enough_at_best[:, None], at_best & running, self._over_the_bar(running))
+
+    def _over_the_bar(self, running: np.ndarray) -> np.ndarray:
+        """The rows that score as well as the B-th best text. Too many at that bar give way to any row above it."""
+        rows, size = self.rows, self.settings.num_beams
         # A text is distinct where its node stands for the first time.
         by_text = by_row(rows, np.lexsort((rows["node"], -rows["score"], ~running)))
         is_distinct = np.arange(rows.shape[1]) < running.sum(1)[:, None]
         is_distinct[:, 1:] &= by_text["node"][:, 1:] != by_text["node"][:, :-1]
-        bar = np.where(is_distinct & (is_distinct.cumsum(1) <= size), by_text["score"], np.inf).min(1)
-        has_enough_at_best = (at_best & running).sum(1) == size
-        return running & np.where(has_enough_at_best[:, None], at_best, rows["score"] >= bar[:, None])
+        bar = np.where(is_distinct & (is_distinct.cumsum(1) <= size), by_text["score"], np.inf).min(1, keepdims=True)
+        above, at_least = running & (rows["score"] > bar), running & (rows["score"] >= bar)
+        is_crowded = (is_distinct & (by_text["score"] >= bar)).sum(1) > size
+        return np.where((is_crowded & above.any(1))[:, None], above, at_least)
 
     def _copy(self, goes_on: np.ndarray) -> None:
         """Turn the other open rows into copies of those that go on, dealt in turn: best first, and then by place."""
