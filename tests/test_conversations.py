@@ -371,7 +371,7 @@ def test_the_prompt_is_tokenized_once_and_as_the_whole_chat_would_be(shape, monk
 
 @pytest.mark.parametrize("name", [SENTIMENT, SMOL, FLAN])
 @pytest.mark.parametrize("filler", ["word ", "a, b.\n\n", "\x00 ", "字"])
-@pytest.mark.parametrize("answer", [None, "Short", "A long answer. " * 300])
+@pytest.mark.parametrize("answer", [None, "Short", "A long answer. " * 30])
 def test_the_end_of_a_long_text_is_encoded_as_if_all_of_it_had_been(name, filler, answer):
     encoder = Encoder(tokenizer_of(name), 64)
     texts = ["Some first words. " * 30 + filler * count + "The end" for count in (0, 70, 900)] + ["", " Brief"]

@@ -43,9 +43,9 @@ class Encoder:
 
     def texts(self, texts: Sequence[str], second_texts: Sequence[str] | None = None) -> list[Encoded]:
         """Of a long first text, only as many words are tokenized as it takes to fill the window."""
-        if any(len(text.encode()) > self.window for text in second_texts or ()):  # either may be the one to be cut
-            return self._truncated(texts, second_texts)
-        ends = [_last_words(text, self.window + _SPARE_WORDS) for text in texts]
+        # It also has to stay the longer of a pair, which decides where the cut falls.
+        words = max([self.window, *(len(text.encode()) for text in second_texts or ())]) + _SPARE_WORDS
+        ends = [_last_words(text, words) for text in texts]
         rows = self._truncated(ends, second_texts)
         # Some words have no tokens.
         is_enough = all(len(ids) == self.window or end is text for (ids, _), end, text in zip(rows, ends, texts))
@@ -206,5 +206,6 @@ def _characters_of(encoder: Encoder, text: str, tokens: int) -> int:
 
 
 def _last_words(text: str, count: int) -> str:
+    """Or the whole text, if they hold control characters, which may count for nothing."""
     first, *others = text.rsplit(maxsplit=count) or [""]
-    return text[len(first) :] if len(others) == count else text
+    return text[len(first) :] if len(others) == count and "".join(others).isprintable() else text
