@@ -179,7 +179,6 @@ def add_rollouts(tree):
         from .rollout.settings import check_keywords, prepare_search
 
         check_keywords(kwargs, custom_generate)
-        roll_out_scorer = kwargs.pop("roll_out_scorer", None)
 
 """,
     )
@@ -188,6 +187,7 @@ def add_rollouts(tree):
         UTILS,
         f"        {prepared}\n\n        generation_mode =",
         f"""\
+        roll_out_scorer = kwargs.pop("roll_out_scorer", None)
         if roll_out_scorer is None:
             {prepared}
         else:
