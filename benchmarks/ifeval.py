@@ -2,18 +2,24 @@
 
 import bisect
 import functools
+import math
 import random
 import re
 from statistics import fmean
 
 import regex
 
+from adaroll import RolloutScorer
+
 from . import metrics
 
 NEED_NLTK_DATA = {"length_constraints:number_sentences", "change_case:capital_word_frequency"}
-# A text is unsound below so many words, above this share of repeated 4-grams, or below this share of letters.
-LEAST_WORDS, MOST_REPEATED, LEAST_LETTERS = 15, 0.3, 0.5
-BROKEN = -1.0  # the credit for an instruction that no further text can follow
+LEAST_WORDS = 15  # different ones
+# A text is garbled above any of these shares: of 4-grams that repeat, of words that repeat, and of non-letters.
+LIMITS = 0.3, 2 / 3, 0.5
+# A text should follow its instructions within so many tokens. Counted in characters, short tokens would buy time.
+PACE = 48
+BROKEN = -math.inf  # a veto, for an instruction that no further text can follow
 
 # The arguments that hold an instruction's number. That is a least, unless it is exact or a relation says otherwise.
 _NUMBERS = "num_words num_sentences num_highlights num_placeholders num_sections frequency let_frequency".split()
@@ -79,18 +85,26 @@ class Prompt:
 
     def is_too_short(self, text):
         """A repeated request is no part of the answer. Some instructions ask for few words."""
-        words = len(text.split()) - len(self.arguments.get("prompt_to_repeat", "").split())
+        words = len(set(words_of(text)[len(words_of(self.arguments.get("prompt_to_repeat", ""))) :]))
         limits = [each.get("num_words") for _, each in self.instructions if each.get("relation") == "less than"]
         least = min([LEAST_WORDS, *(limit // 2 for limit in limits if limit)])
         return words < least and "detectable_format:constrained_response" not in self.names
 
-    def credit(self, text, finished):
-        """1 for a finished text that passes, or an unfinished one that follows every instruction so far."""
+    def credit(self, text, tokens, finished=False, truncated=False):
+        """1 for a finished text that passes, or an unfinished one that is sound and on schedule.
+
+        Getting ahead earns nothing, or the search would open with a row of marks. A text that stops without passing is
+        vetoed, so that its row goes on with another.
+        """
+        if finished and self.passes(text):
+            return 1.0
         if finished:
-            return 1.0 if self.passes(text) else self.share_followed(text) / 2 + BROKEN
-        if len(text.split()) >= LEAST_WORDS and is_garbled(text):
-            return BROKEN
-        return fmean(self._progress(*each, text) for each in self.instructions)
+            return self.share_followed(text) / 2 - 1 if truncated else BROKEN
+        due = min(tokens / PACE, 1)
+        behind = fmean(max(due - self._progress(*each, text), 0) for each in self.instructions)
+        # From two thirds of a limit on, so that the text does not hover just inside it.
+        garble = sum(max(3 * share / limit - 2, 0) for share, limit in zip(shares(text), LIMITS))
+        return 1 - behind - due * garble
 
     def _progress(self, name, arguments, text):
         """From 0 to 1, or `BROKEN`."""
@@ -112,7 +126,9 @@ class Prompt:
             return 0.5
 
         mark = _MARKS.get(kind) or arguments.get("end_phrase") or arguments.get("postscript_marker") or ""
-        begun = _share_begun(start, mark.lower()) / 2
+        # Stars inside a line are bold text, and no divider.
+        is_stray = mark.startswith("***") and text.rpartition("\n")[2].strip("* ")
+        begun = 0.0 if is_stray else _share_begun(start, mark.lower()) / 2
         if not (key := next((key for key in _NUMBERS if key in arguments), None)):
             return begun
         wanted = arguments[key]
@@ -134,11 +150,33 @@ class Prompt:
         return phrases + [re.compile(pattern) for name, pattern in patterns.items() if name in self.names]
 
 
+class Credit(RolloutScorer):
+    weight, max_score = 20, 1
+
+    def __init__(self, prompt):
+        self.prompt = prompt
+
+    def score(self, rollouts):
+        fields = (each.tolist() for each in (rollouts.lengths, rollouts.finished, rollouts.truncated))
+        return list(map(self.prompt.credit, rollouts.texts()[1], *fields))
+
+
+def words_of(text):
+    return regex.findall(r"[\p{L}\p{M}]+", text.lower())
+
+
+def shares(text):
+    """What `LIMITS` limits."""
+    words, characters = words_of(text), "".join(text.split())
+    return (
+        metrics.repetition(metrics.ngram_counts([text.lower().split()])) / 100,
+        1 - len(set(words)) / len(words) if words else 0,
+        1 - len("".join(words)) / len(characters) if characters else 0,
+    )
+
+
 def is_garbled(text):
-    """Whether the text loops, or is mostly no letters."""
-    repeated = metrics.repetition(metrics.ngram_counts([text.lower().split()])) / 100
-    letters = len(regex.findall(r"[\p{L}\p{M}]", text))
-    return repeated > MOST_REPEATED or letters < LEAST_LETTERS * len("".join(text.split()))
+    return any(share > limit for share, limit in zip(shares(text), LIMITS))
 
 
 def _share_begun(text, mark):

@@ -78,7 +78,7 @@ def sentiment(args):
         GPT2,
         chat=False,
         lengths={"max_new_tokens": 20},
-        kept={"num_beams": 4, "rollout_length": 5},
+        kept={"num_beams": 4, "rollout_length": 2},
         greedy=SEARCH,
         score_name="log-odds of the tone",
         judge_name="P(tone) by BART",
@@ -186,13 +186,10 @@ def mood(args):
 
 def ifeval(args):
     def case(prompt):
-        def credit(prompts, texts, finished):
-            return list(map(prompt.credit, texts, finished))
-
         checkers = adaroll.TextScorer(lambda _, texts: list(map(prompt.share_followed, texts)), max_score=1)
         return Case(
             prompt.text,
-            adaroll.TextScorer(credit, weight=20, max_score=1),
+            official.Credit(prompt),
             judge=lambda text: float(prompt.share_followed(text) == 1),
             mask=masking(*prompt.banned()),
             other_scorers={"the checkers alone": checkers},
@@ -215,7 +212,7 @@ def ifeval(args):
         SMOL,
         chat=True,
         lengths={"max_new_tokens": 128},
-        kept={"num_beams": 2, "rollout_length": 2},
+        kept={"num_beams": 4, "rollout_length": 2},
         greedy={"do_sample": True, "branching_factor": 20, "rollout_length": 0},
         score_name="passes strictly, with sound text",
         judge_name="passes strictly",

@@ -26,13 +26,15 @@ def row(**instructions):
         (SOUND + ", too", False, False),
         ("No.", True, False),
         ("the boat left at dawn " * 6, True, False),
+        ("Ah! ah? Please ah. oh Ah oh! AH please? Oh oh. please! ah; Please oh ah", True, False),
         (" ".join(f"{number}-*" for number in range(30)), True, False),
     ],
 )
 def test_text_that_games_the_checker_fails(text, follows, passes):
     prompt = ifeval.Prompt(row(no_comma={}))
     assert (prompt.share_followed(text), prompt.passes(text)) == (follows, passes)
-    assert (prompt.credit(text, finished=True) == 1) == passes
+    assert prompt.credit(text, 20, finished=True) == (1 if passes else ifeval.BROKEN)
+    assert ifeval.BROKEN < prompt.credit(text, 20, finished=True, truncated=True) <= passes
 
 
 def test_a_repeated_request_is_no_answer_and_a_short_answer_may_be_asked_for():
@@ -60,12 +62,22 @@ LADDERS = {
 
 
 @pytest.mark.parametrize("name", LADDERS)
-def test_unfinished_text_earns_credit_as_it_gets_nearer(name):
+def test_unfinished_text_earns_credit_as_it_gets_nearer(name, monkeypatch):
+    monkeypatch.setattr(ifeval, "shares", lambda text: (0, 0, 0))
     arguments, broken, ladder = LADDERS[name]
     prompt = ifeval.Prompt(row(**{name: arguments}))
-    credits = [prompt.credit(text, finished=False) for text in ladder]
+    credits = [prompt.credit(text, ifeval.PACE) for text in ladder]
     assert credits == sorted(set(credits)) and credits[0] >= 0 and credits[-1] == 1
-    assert broken is None or prompt.credit(broken, finished=False) == ifeval.BROKEN
+    assert broken is None or prompt.credit(broken, 1) == ifeval.BROKEN
+
+
+def test_getting_ahead_earns_nothing_and_garble_costs_before_it_fails():
+    prompt = ifeval.Prompt(row(number_placeholders={"num_placeholders": 2}))
+    assert prompt.credit("Dear [name]", 4) == prompt.credit("[name] [address]", 4) == 1
+    assert prompt.credit(SOUND, 20) < 1
+
+    prompt, rambling = ifeval.Prompt(row(no_comma={})), f"{SOUND} and came back with far more fish than anyone"
+    assert prompt.passes(rambling) and prompt.credit(rambling, 30) < prompt.credit(SOUND, 20) == 1
 
 
 def test_the_command(tmp_path, monkeypatch):
