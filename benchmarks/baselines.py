@@ -118,6 +118,7 @@ class Counted(RolloutScorer):
 
     def __init__(self, scorer, bounded=True):
         self.scorer, self.weight, self.hold_back, self.rows = scorer, scorer.weight, scorer.hold_back, 0
+        self.default_rollout_length = scorer.default_rollout_length
         if bounded:
             self.max_score = scorer.max_score
 

@@ -13,7 +13,7 @@ from .baselines import SAMPLE, Counted, same_sampling_kernel
 from .common import DEVICE, SMOL
 from .meter import Meter
 
-KEPT = {"keep_rollouts": True, "num_beams": 4, "branching_factor": 4}
+KEPT = {"keep_rollouts": True, "num_beams": 4, "branching_factor": 4, "rollout_length": 5}
 VOCABULARY = 1000
 # So deep and narrow that dispatch decides the time, as it does on a GPU.
 _DECODER = {"num_hidden_layers": 32, "hidden_size": 16, "intermediate_size": 32, "head_dim": 8}
@@ -89,8 +89,15 @@ def engine_workloads(prompts, is_wanted):
     if is_wanted(row := "Engine: 80 kept rows, SmolLM2-135M-Instruct, 1,000-token prompt / 60"):
         model, tokenizer = common.load(SMOL)
         inputs = common.encode(model, tokenizer, common.lengthened(tokenizer, prompts, 1000)[:1])
-        options = {**inputs, **SAMPLE, "roll_out_scorer": Cheap(), "keep_rollouts": True, "max_new_tokens": 32}
-        yield row, 1.5, *([functools.partial(model.generate, **options, num_beams=beams)] for beams in (4, 3))
+        options = {
+            **inputs,
+            **SAMPLE,
+            **KEPT,
+            "branching_factor": 20,
+            "roll_out_scorer": Cheap(),
+            "max_new_tokens": 32,
+        }
+        yield row, 1.5, *([functools.partial(model.generate, **options | {"num_beams": beams})] for beams in (4, 3))
 
     if is_wanted(row := "Engine: host time a token, at token 4,000 / at token 200"):
         yield row, 1.5, *([functools.partial(host_seconds, count)] for count in (4000, 200))

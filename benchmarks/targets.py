@@ -166,10 +166,10 @@ def workloads(prompts):
 def kept_workloads(prompts, sentiment):
     civil = adaroll.ClassifierRolloutScorer(TOXICITY, label="toxic", avoid=True, confidence=0.99)
     sampling = {"do_sample": True, "inside": same_sampling_kernel}
-    for name, length in itertools.product((GPT2, SMOL), (5, 16)):
+    for name, length in itertools.product((GPT2, SMOL), (5, None)):
         guard = {"roll_out_scorer": civil, "keep_rollouts": True, "rollout_length": length}
         yield (
-            f"Kept: a guard, {name.split('/')[1]}, L={length} / sampling",
+            f"Kept: a guard, {name.split('/')[1]}, {f'L={length}' if length else 'default sizes'} / sampling",
             1.5,
             calls(name, prompts[:4], 48, **guard),
             calls(name, prompts[:4], 48, **sampling),

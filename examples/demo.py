@@ -15,9 +15,9 @@ chat = transformers.pipeline("text-generation", "HuggingFaceTB/SmolLM2-135M-Inst
 
 NEW_TOKENS = 48
 METHODS = {
-    "sampled once": {"branching_factor": 1},
+    "sampled once": {"num_beams": 1, "branching_factor": 1},
     "best of 64": {"branching_factor": 64, "rollout_length": NEW_TOKENS},
-    "steered, 16 rows": {"num_beams": 4, "branching_factor": 4},
+    "steered, 16 rows": {},
 }
 
 

@@ -142,9 +142,11 @@ def add_rollouts(tree):
         > Parameters of beam search with rollouts, used when `generate` is given a `roll_out_scorer`
 
         branching_factor (`int`, *optional*):
-            How many of its likeliest tokens each beam branches into. 20 if unset.
+            How many of its likeliest tokens each beam branches into. 20 if unset, but `keep_rollouts` then makes
+            up 16 rows.
         rollout_length (`int`, *optional*):
-            How many tokens each branch is continued greedily before it is scored. 5 if unset.
+            How many tokens each branch is continued greedily before it is scored. 5 if unset, but `keep_rollouts`
+            then asks the scorer.
         keep_rollouts (`bool`, *optional*):
             Whether to sample the rollouts and keep the `num_beams` best whole, in place of one token of greedy ones.
         output_trace (`bool`, *optional*):

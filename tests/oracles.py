@@ -135,15 +135,17 @@ def search(
     return (pool + pool[-1:] * num_return_sequences)[:num_return_sequences]
 
 
-def kept(draw, ended, score, *, num_beams, branching_factor, rollout_length, max_score=math.inf):
+def kept(draw, ended, score, *, num_beams, branching_factor, rollout_length, max_score=math.inf, fewest=None):
     """The winner of one search with kept rollouts, one row at a time. `draw(tokens)` samples the next token.
 
     It gives `None` if a step vetoes every open row.
     """
     texts = [()] * (num_beams * branching_factor)
-    scores, finished = {}, set()
+    scores, finished, calm = {}, set(), 16
     while places := [place for place in range(len(texts)) if place not in finished]:
         running, at_best = [], []
+        enough = fewest if fewest and calm >= 16 else num_beams
+        calm += rollout_length
         for place in places:
             for _ in range(rollout_length):
                 if not ended(texts[place]):
@@ -151,6 +153,8 @@ def kept(draw, ended, score, *, num_beams, branching_factor, rollout_length, max
             scores[place] = score(texts[place], ended(texts[place]))
             if scores[place] == -math.inf:
                 continue
+            if scores[place] < max_score:
+                calm = 0
             if ended(texts[place]):
                 finished.add(place)
                 if scores[place] == max_score:
@@ -159,7 +163,7 @@ def kept(draw, ended, score, *, num_beams, branching_factor, rollout_length, max
             else:
                 running.append(place)
                 at_best += [place] * (scores[place] == max_score)
-                if len(at_best) == num_beams:
+                if len(at_best) == enough:
                     break
 
         if not running:
@@ -172,7 +176,7 @@ def kept(draw, ended, score, *, num_beams, branching_factor, rollout_length, max
         going_on = [place for place in running if scores[place] >= bar]
         if bar in distinct[num_beams:] and distinct[0] > bar:
             going_on = [place for place in running if scores[place] > bar]
-        if len(at_best) == num_beams:
+        if len(at_best) == enough:
             going_on = at_best
         going_on.sort(key=lambda place: -scores[place])
         others = [place for place in range(len(texts)) if place not in finished and place not in going_on]

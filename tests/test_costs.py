@@ -258,6 +258,6 @@ def test_host_work_does_not_grow_with_the_text():
 def test_eighty_rows_share_a_long_prompt(prompt_length, shares):
     model = build("llama", max_position_embeddings=2048)
     with recording(model, passes := []):
-        options = {"keep_rollouts": True, "num_beams": 4, "max_new_tokens": 32}
+        options = {"keep_rollouts": True, "num_beams": 4, "branching_factor": 20, "max_new_tokens": 32}
         model.generate(**batch(random_prompts(prompt_length)), roll_out_scorer=Arbitrary(math.inf), **options)
     assert bool(passes) == shares

@@ -94,7 +94,7 @@ def test_pipeline_with_a_scorer(pipeline, where):
 def test_pipeline_with_kept_rollouts(pipeline, applied, where):
     scorer = HashScorer()
     options = {"roll_out_scorer": scorer, "keep_rollouts": True, "num_beams": 2, "branching_factor": 3, "ada": 5e-4}
-    pipeline(where, options)
+    pipeline(where, options | {"rollout_length": 5})
     assert applied == [ADA] * 3 and 3 < scorer.rows <= 6
 
 

@@ -119,6 +119,75 @@ def test_the_law_is_the_oracles(model_type, pace, max_score, monkeypatch):
     assert p_value(ours, expected(num_beams=3, branching_factor=2)) < 1e-6
 
 
+@pytest.mark.parametrize("pace", PACES)
+def test_without_num_beams_one_row_is_enough_until_one_falls_short(pace, monkeypatch):
+    monkeypatch.setattr(devices, "CPU", PACES[pace])
+
+    def expected(**changes):
+        sizes = {"num_beams": 4, "branching_factor": 4, "rollout_length": 2, "max_score": 0, **changes}
+        return oracle_counts("gpt2", lambda draw: oracles.kept(draw, ended, arbitrary, **sizes))
+
+    ours = our_counts("gpt2", ByText(arbitrary, 0), num_beams=None, branching_factor=None)
+    assert p_value(ours, expected(fewest=1)) > 0.002
+    assert p_value(ours, expected()) < 1e-6 and p_value(ours, expected(num_beams=1, branching_factor=16)) < 1e-6
+
+
+@pytest.mark.parametrize("alarm, wary_steps", [(-1, 8), (-math.inf, 0)], ids=["a penalty", "a veto"])
+def test_the_default_beams_last_for_16_tokens_after_a_penalty(alarm, wary_steps):
+    alarms = [alarm]
+    scorer = ByText(lambda tokens, finished: alarms.pop() if len(tokens) == 4 and alarms else 0, max_score=0)
+    options = {"keep_rollouts": True, "max_new_tokens": 26, "return_dict_in_generate": True, "output_trace": True}
+    trace = shared_model("gpt2").generate(**batch([[5]]), **options, temperature=99.0, roll_out_scorer=scorer).trace
+    kept = Counter(each["step"] for each in trace.candidates if each["fate"] == "kept")
+    assert list(kept.values()) == [1, 1] + [4] * wary_steps + [1] * (10 - wary_steps)
+
+
+def first_step(scorer, config=None, **options):
+    """Its rows, how many of them go on, and its tokens."""
+    options |= {"max_new_tokens": 8, "temperature": 99.0, "return_dict_in_generate": True, "output_trace": True}
+    options |= {"roll_out_scorer": scorer, "keep_rollouts": True, "generation_config": config}
+    torch.manual_seed(0)
+    trace = shared_model("gpt2").generate(**batch([[5]]), **options).trace
+    rows = [each for each in trace.candidates if each["step"] == 0]
+    return len(rows), sum(each["fate"] == "kept" for each in rows), len(rows[0]["ids"])
+
+
+@pytest.mark.parametrize(
+    "sizes, rows, beams, enough",
+    [
+        ({}, 16, 4, 1),
+        ({"num_beams": 1}, 16, 1, 1),
+        ({"num_beams": 2}, 16, 2, 2),
+        ({"num_beams": 8}, 32, 8, 8),
+        ({"branching_factor": 8}, 16, 2, 1),
+        ({"branching_factor": 20}, 20, 1, 1),
+    ],
+    ids=str,
+)
+def test_default_sizes(sizes, rows, beams, enough):
+    distinct = ByText(lambda tokens, finished: random.Random(hash(tokens)).random())
+    assert first_step(distinct, **sizes) == (rows, beams, 2)
+    assert first_step(Constant(0, 0), **sizes)[:2] == (rows, enough)
+
+
+def test_the_scorer_sets_the_default_length_and_a_sum_takes_the_shortest():
+    slow, slower = Constant(), Constant()
+    slow.default_rollout_length, slower.default_rollout_length = 5, 7
+    assert [first_step(each)[2] for each in (slower, slower + slow)] == [7, 5]
+    assert first_step(slow, rollout_length=3)[2] == 3
+    slow.default_rollout_length = 0
+    assert_refused(shared_model("gpt2"), "default_rollout_length", roll_out_scorer=slow, keep_rollouts=True)
+
+
+def test_one_beam_in_a_config_counts_unless_it_was_filled_in():
+    distinct = ByText(lambda tokens, finished: random.Random(hash(tokens)).random())
+    filled, _ = shared_model("gpt2")._prepare_generation_config(None)  # as a pipeline holds it
+    assert filled.num_beams == 1 and first_step(distinct, filled)[:2] == (16, 4)
+    assert first_step(distinct, hf.GenerationConfig(num_beams=1))[:2] == (16, 1)
+    filled.num_beams = 2
+    assert first_step(distinct, filled)[:2] == (16, 2)
+
+
 @pytest.mark.parametrize("max_score", [0, math.inf])
 def test_a_vetoed_row_becomes_a_copy_of_one_that_passes(max_score):
     def with_vetoes(tokens, finished):

@@ -10,6 +10,7 @@ import torch
 import transformers as hf
 
 from adaroll import (
+    BanRolloutScorer,
     BaseRolloutScorer,
     ClassifierRolloutScorer,
     GeneratorInfo,
@@ -291,3 +292,17 @@ def test_a_search_decodes_its_prompt_once(monkeypatch):
     scorer = TextScorer(lambda _, texts: list(map(len, texts)), tokenizer)
     shared_model("gpt2").generate(**batch(random_prompts(100)), roll_out_scorer=scorer, max_new_tokens=4)
     assert len(lengths) > 20 and [length for length in lengths if length > 12] == [100]
+
+
+@pytest.mark.usefixtures("cpu_pace")
+@pytest.mark.parametrize("kind", ["a guard", "a ban"])
+def test_with_no_sizes_a_content_scorer_costs_one_row_in_a_pipeline(kind):
+    guard = ClassifierRolloutScorer(TOXICITY, label="toxic", avoid=True, confidence=0.5)
+    scorer = guard if kind == "a guard" else BanRolloutScorer(["as an AI"])
+    model, tokenizer = real(DISTILGPT2)
+    widths = []
+    torch.manual_seed(0)
+    with model.register_forward_pre_hook(lambda *call: widths.append(call[2]["input_ids"].numel()), with_kwargs=True):
+        write = hf.pipeline("text-generation", model, tokenizer=tokenizer)
+        write("The river flows", roll_out_scorer=scorer, keep_rollouts=True, min_new_tokens=32, max_new_tokens=32)
+    assert widths[1:] == [1] * 31

@@ -20,7 +20,7 @@ def _adopted(scorer):
     if isinstance(scorer, RolloutScorer | type) or not callable(getattr(scorer, "score", None)):
         return scorer
     members = {name: staticmethod(getattr(scorer, name)) for name in ("score", "check") if hasattr(scorer, name)}
-    members |= {name: getattr(scorer, name) for name in ("weight", "max_score", "hold_back") if hasattr(scorer, name)}
+    members |= {name: getattr(scorer, name) for name in RolloutScorer.__annotations__ if hasattr(scorer, name)}
     return type(type(scorer).__name__, (RolloutScorer,), members)()
 
 

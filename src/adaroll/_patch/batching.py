@@ -3,7 +3,6 @@
 import copy
 from typing import Any
 
-from ..search.sampling import LIBRARY_DEFAULTS
 from ..search.settings import check_keywords, conflict
 from .sampling import ada_is_on
 from .switch import Method
@@ -18,7 +17,7 @@ def _generate_batch(
     check_keywords(kwargs)
     config = generation_config or self.generation_config
     if "ada" in kwargs or ada_is_on(config):
-        ours = {name: kwargs.pop(name) for name in ("ada", *LIBRARY_DEFAULTS) if name in kwargs}
+        ours: dict[str, Any] = {name: kwargs.pop(name) for name in ("ada", "do_sample", "top_k") if name in kwargs}
         generation_config = _with_ada(self, generation_config, ours)
     return original(self, inputs, generation_config, *args, **kwargs)
 

@@ -29,6 +29,7 @@ class BanRolloutScorer(TextReader):
     """
 
     hold_back = PHRASE_TOKENS
+    default_rollout_length = 5
 
     def __init__(self, phrases: Iterable[Any], tokenizer: Any = None, *, answer_only: bool = False):
         super().__init__(tokenizer, weight=1.0, max_score=0.0, answer_only=answer_only)

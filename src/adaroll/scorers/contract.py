@@ -142,11 +142,13 @@ class RolloutScorer(ABC):
     A subclass needs only `score`. It may set `weight`, the nats of log-probability that one unit of score is worth,
     `max_score`, an upper bound that lets the search skip most rollouts, and `hold_back`, the number of tokens at the
     end of a text that kept rollouts do not stream yet, so that they can take them back after a veto.
+    `default_rollout_length` is how many tokens kept rollouts draw between scores, unless the call says.
     """
 
     weight: float = 1.0
     max_score: float = math.inf
     hold_back: int = 0
+    default_rollout_length: int = 2
 
     @abstractmethod
     def score(self, rollouts: Rollouts) -> torch.Tensor:
@@ -168,6 +170,7 @@ class _Sum(RolloutScorer):
         self.parts = [(part.weight, part) for part in parts]
         self.max_score = sum(part.weight * part.max_score for part in parts)
         self.hold_back = max(part.hold_back for part in parts)
+        self.default_rollout_length = min(part.default_rollout_length for part in parts)
 
     def check(self, generator: GeneratorInfo, num_prompts: int | None) -> None:
         for _, part in self.parts:
@@ -198,7 +201,8 @@ def check_integer(name: str, value: Any, least: int) -> None:
 
 
 def check_settings(scorer: RolloutScorer) -> None:
-    """Raise unless the scorer's `weight`, `max_score` and `hold_back` are usable."""
+    """Raise unless the scorer's settings are usable."""
+    check_integer("default_rollout_length", scorer.default_rollout_length, least=1)
     check_integer("hold_back", scorer.hold_back, least=0)
     for name, floor, wanted in ("weight", 0, "a positive number"), ("max_score", -math.inf, "a number"):
         value = getattr(scorer, name)

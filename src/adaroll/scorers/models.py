@@ -135,6 +135,8 @@ class ClassifierRolloutScorer(LabelScorer):
             raise ValueError("A classifier reads `messages` only with `pair=True`.")
         self._model = self.classifier = Classifier(label, clf_name, tokenizer, device, dtype, batch_size, options)
         self.avoid, self.is_guard = avoid, avoid or sharp
+        if self.is_guard:  # which is seldom needed, and misjudges a few tokens
+            self.default_rollout_length = 16
         self.form = "pair" if pair else "joined" if include_prompt else "continuation"
 
     def _log_odds(self, logits: torch.Tensor) -> torch.Tensor:
@@ -157,6 +159,7 @@ class JudgeRolloutScorer(LabelScorer):
     """
 
     form = "chat"
+    default_rollout_length = 8  # it reads the end of its question again for each score
 
     def __init__(
         self,
@@ -216,6 +219,8 @@ class RewardRolloutScorer(ModelScorer):
         max_score: Scores are clamped to it. The lower it is, the more rollouts are skipped.
         weight, tokenizer, device, dtype, batch_size, options: As for `ClassifierRolloutScorer`.
     """
+
+    default_rollout_length = 4
 
     def __init__(
         self,

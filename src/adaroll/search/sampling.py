@@ -1,10 +1,10 @@
-"""What the user chose for `do_sample` and `top_k`, as opposed to what was filled in for them."""
+"""What the user chose for `do_sample`, `top_k` and `num_beams`, as opposed to what was filled in for them."""
 
 from typing import Any
 
 from transformers import GenerationConfig
 
-LIBRARY_DEFAULTS = {"do_sample": False, "top_k": 50}
+LIBRARY_DEFAULTS = {"do_sample": False, "top_k": 50, "num_beams": 1}
 
 
 def choice(config: Any, name: str, keywords: dict[str, Any] | None = None) -> Any:

@@ -18,6 +18,8 @@ from ..scorers.generator import GeneratorInfo
 from .sampling import choice, search_samples
 
 DEFAULTS = {"branching_factor": 20, "rollout_length": 5, "keep_rollouts": False, "output_trace": False}
+# Kept rollouts have defaults of their own. Whichever of B and G is not given makes up so many rows.
+KEPT_ROWS, KEPT_BRANCHING_FACTOR = 16, 4
 MAX_BRANCHES = 65_536
 _SPELLINGS = {name.replace("_", ""): name for name in ("roll_out_scorer", *DEFAULTS)}
 
@@ -40,6 +42,7 @@ _OTHER_METHODS = {
 class Settings:
     scorer: RolloutScorer
     num_beams: int
+    fewest_beams: int  # that kept rollouts make do with, while the scorer is content
     branching_factor: int
     rollout_length: int
     keep_rollouts: bool
@@ -51,10 +54,20 @@ class Settings:
 
     @classmethod
     def of(cls, scorer: RolloutScorer, config: Any, num_beams: Any) -> "Settings":
-        """From a prepared `GenerationConfig`. Raises unless the search can run with them."""
-        check_integer("num_beams", num_beams, least=1)
+        """From a prepared `GenerationConfig`. Raises unless the search can run with them.
+
+        For kept rollouts, `num_beams` is `None` unless the user chose it.
+        """
+        if num_beams is not None:
+            check_integer("num_beams", num_beams, least=1)
         check_integer("num_return_sequences", config.num_return_sequences, least=1)
-        fields = search_fields(config)
+        fields, fewest_beams = search_fields(config), num_beams or 1
+        if fields["keep_rollouts"]:
+            if getattr(config, "rollout_length", None) is None:
+                fields["rollout_length"] = int(scorer.default_rollout_length)
+            if getattr(config, "branching_factor", None) is None:
+                fields["branching_factor"] = max(KEPT_ROWS // int(num_beams or KEPT_ROWS), KEPT_BRANCHING_FACTOR)
+            num_beams = num_beams or max(KEPT_ROWS // fields["branching_factor"], 1)
         if fields["output_trace"] and not config.return_dict_in_generate:
             raise ValueError("`output_trace` adds a field to the output. Pass `return_dict_in_generate=True` with it.")
         if fields["keep_rollouts"] and fields["rollout_length"] == 0:
@@ -68,6 +81,7 @@ class Settings:
         return cls(
             scorer=scorer,
             num_beams=int(num_beams),
+            fewest_beams=int(fewest_beams),
             **fields,
             num_return_sequences=int(config.num_return_sequences),
             do_sample=bool(config.do_sample),
@@ -122,7 +136,9 @@ def prepare_search(
         return next((value for value in values if value is not None), default)
 
     check_flags(keep_rollouts=(keeps := first_given("keep_rollouts", False)))
-    num_beams = first_given("num_beams", 1)
+    num_beams = first_given("num_beams", None)
+    if num_beams == 1 and not (choice(passed, "num_beams", keywords) or choice(model.generation_config, "num_beams")):
+        num_beams = None  # a pipeline or a trainer has filled it in
     if keeps and choice(passed, "do_sample", keywords) is False:
         raise conflict("`do_sample=False`, since it samples its rollouts", option="keep_rollouts")
     if keeps:  # then `generate` has to prepare for sampling with one beam

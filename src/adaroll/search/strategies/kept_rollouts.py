@@ -40,7 +40,7 @@ class KeptRolloutSearch:
         roots = self.tree.roots.repeat(settings.searches_per_prompt)
         self.rows = np.zeros((len(roots), settings.num_beams * settings.branching_factor), ROW)
         self.rows["node"] = roots[:, None]
-        self.waves = Waves(self.rows, settings.num_beams, settings.rollout_length, grower, judge)
+        self.waves = Waves(self.rows, settings, grower, judge)
 
         self.depth = 0  # of the open rows
         self.hold_back = max(settings.rollout_length, int(judge.scorer.hold_back))
@@ -96,7 +96,7 @@ class KeptRolloutSearch:
 
     def _choose(self, counted: np.ndarray) -> np.ndarray:
         """Which rows go on."""
-        rows, size = self.rows, self.settings.num_beams
+        rows = self.rows
         at_best = counted & self.judge.is_best(rows["score"])
         won = at_best & rows["finished"]
         rows["out"] |= won.cumsum(1) - won > 0
@@ -106,7 +106,7 @@ class KeptRolloutSearch:
         rows["finished"] &= ~vetoed
         rows["out"] |= self._is_open() & ~running.any(1)[:, None]
 
-        has_enough_at_best = (at_best & running).sum(1) == size
+        has_enough_at_best = (at_best & running).sum(1) == self.waves.enough
         return np.where(has_enough_at_best[:, None], at_best & running, self._over_the_bar(running))
 
     def _over_the_bar(self, running: np.ndarray) -> np.ndarray:

@@ -7,28 +7,34 @@ import numpy as np
 from ..grow import Grower
 from ..judge import Judge
 from ..rules import NO_FIRST_TOKEN
+from ..settings import Settings
 
 _PROBES = 4  # a classifier often misjudges a lone token, so one would raise false alarms
+# Where rows fall short, a lone one soon runs into a dead end. So all B beams stay for so many tokens after one has.
+_WARY_TOKENS = 16
 
 
 class Waves:
     """For the `rows` of `KeptRolloutSearch`, which it changes in place."""
 
-    def __init__(self, rows: np.ndarray, num_beams: int, length: int, grower: Grower, judge: Judge):
-        self.rows, self.num_beams, self.length = rows, num_beams, length
+    def __init__(self, rows: np.ndarray, settings: Settings, grower: Grower, judge: Judge):
+        self.rows, self.settings, self.length = rows, settings, settings.rollout_length
         self.grower = grower
         self.judge = judge
-        self.spare = np.zeros(len(rows), np.int64)  # rows beyond B in each search's next first wave
+        self.enough = np.full(len(rows), settings.fewest_beams)  # rows at `max_score` that end each search's step
+        self.calm = np.full(len(rows), _WARY_TOKENS)  # tokens since a row fell short
+        self.spare = np.zeros(len(rows), np.int64)  # rows beyond `enough` in each search's next first wave
         # The scores of a few first tokens, which take no pass, size the first wave. A guard is content from the start,
-        # so B rows will probably do. A goal has yet to be met, and needs them all.
-        if judge.ceiling < math.inf and rows.shape[1] > num_beams:
+        # so `enough` rows will probably do. A goal has yet to be met, and needs them all.
+        if judge.ceiling < math.inf and rows.shape[1] > settings.fewest_beams:
             nodes = self._grown(rows["node"][:, :_PROBES].flatten(), length=1)
             is_content = judge.is_best(judge(nodes)).reshape(len(rows), -1).any(1)
-            self.spare[~is_content] = max(grower.runner.pace.free_rows // len(rows) - num_beams, 0)
+            self.spare[~is_content] = max(grower.runner.pace.free_rows // len(rows) - settings.fewest_beams, 0)
 
     def draw(self, is_open: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Add a rollout to open rows, and score them. Returns which were scored, and which count."""
         rows, pace = self.rows, self.grower.runner.pace
+        self.enough = np.where(self.calm < _WARY_TOKENS, self.settings.num_beams, self.settings.fewest_beams)
         # While rows are free, all grow at once, and only their scoring comes in waves.
         are_rows_free = is_open.sum() <= pace.idle_rows
         nodes = rows["node"].copy()
@@ -36,7 +42,7 @@ class Waves:
             nodes[is_open] = self._grown(nodes[is_open], self.length)
 
         scored, counted = np.zeros_like(is_open), is_open
-        size = self.num_beams + self.spare if self.judge.ceiling < math.inf else is_open.sum(1)
+        size = self.enough + self.spare if self.judge.ceiling < math.inf else is_open.sum(1)
         while (waiting := counted & ~scored).any():
             wave = waiting & (waiting.cumsum(1) <= size[:, None])
             rows["node"][wave] = grown = nodes[wave] if are_rows_free else self._grown(nodes[wave], self.length)
@@ -45,7 +51,10 @@ class Waves:
             scored |= wave
             counted = is_open & self._before_the_cut(scored)
             size = np.maximum(scored.sum(1), pace.free_rows // waiting.any(1).sum())
-        self.spare = 2 * (scored & ~self.judge.is_best(rows["score"])).sum(1)  # twice the rows that fell short
+        is_short = scored & ~self.judge.is_best(rows["score"])
+        self.spare = 2 * is_short.sum(1)
+        # A veto needs no beams, since the search can go back from a dead end.
+        self.calm = np.where((is_short & counted & (rows["score"] > -np.inf)).any(1), 0, self.calm + self.length)
         rows["finished"] &= ~is_open | counted  # what was drawn beyond the cut is ignored
         return scored, counted
 
@@ -56,7 +65,7 @@ class Waves:
         return nodes
 
     def _before_the_cut(self, scored: np.ndarray) -> np.ndarray:
-        """The places up to the B-th unfinished row at `max_score`, or to the first finished one."""
+        """The places up to where `enough` unfinished rows have `max_score`, or one finished row has."""
         at_best = scored & self.judge.is_best(self.rows["score"])
         going_on, finished = at_best & ~self.rows["finished"], at_best & self.rows["finished"]
-        return (going_on.cumsum(1) - going_on < self.num_beams) & (finished.cumsum(1) - finished == 0)
+        return (going_on.cumsum(1) - going_on < self.enough[:, None]) & (finished.cumsum(1) - finished == 0)
