@@ -27,7 +27,7 @@ def python(*arguments, **options):
 with tempfile.TemporaryDirectory() as folder:
     scratch = Path(folder).resolve()
     (scratch / "script.py").write_text(SCRIPT)
-    (scratch / "example.py").write_text(EXAMPLE + 'print(after[0]["generated_text"][-1])')
+    (scratch / "example.py").write_text(EXAMPLE)
     python("build", "--outdir", scratch, ROOT, stdout=subprocess.DEVNULL)
     for name, source in ("wheel", next(scratch.glob("*.whl"))), ("git", f"git+{ROOT.as_uri()}"):
         python("pip", "install", "-q", "--no-deps", "--target", scratch / name, source)

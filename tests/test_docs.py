@@ -54,8 +54,9 @@ def says_yes(scorer, text):
         return judge.model(**inputs).logits[0, -1, judge.tokenizer.convert_tokens_to_ids(["Yes", "No"])].softmax(0)[0]
 
 
-def rule_score(run, result):
-    return run.rule.fn([], [result[0]["generated_text"][-1]["content"]])[0]
+def is_gloomier(run):
+    plain, steered = run.gloomy.classifier.get_scores(run.printed.strip().split("\n"))
+    return plain < steered > 0.99
 
 
 def is_truncated(scores):
@@ -64,7 +65,7 @@ def is_truncated(scores):
 
 # What each block has to bring about. `run` holds its variables, and what it `printed`.
 OUTCOMES = {
-    "README.md": {"top": lambda run: rule_score(run, run.before) < rule_score(run, run.after) == 0},
+    "README.md": {"top": is_gloomier},
     "adaptive.md": {
         "top": lambda run: run.output.shape[1] > run.inputs["input_ids"].shape[1],
         "Storing it": lambda run: json.loads(Path("my-model/generation_config.json").read_text())["do_sample"],
@@ -83,9 +84,7 @@ OUTCOMES = {
     "recipes.md": {
         "top": lambda run: run.tokenizer.chat_template,
         "A rule for a chat answer, streamed": lambda run: (
-            len(run.answers[0].split()) > 5
-            and run.plain_style([], run.answers) == [0]
-            and run.answers[0] in run.printed
+            len(run.answers[0].split()) > 5 and run.fresh([], run.answers) == [0] and run.answers[0] in run.printed
         ),
         "Required words": lambda run: has_words(run.answers[0], "lighthouse", "storm", "boat"),
         "A required ending": lambda run: re.fullmatch(r"[^.]{20,}\. Happy cooking!", run.answers[0]),
@@ -107,7 +106,7 @@ OUTCOMES = {
     },
     "rollouts.md": {"top": lambda run: probability(run) > 0.999},
     "scorers.md": {
-        "Built in": lambda run: has_words(new_text(run), "river"),
+        "top": lambda run: has_words(new_text(run), "river"),
         "Writing one": lambda run: len(set(run.output[0, -8:].tolist())) == 8,
         "Scorers written for beam-search-with-rollouts": lambda run: "!" in new_text(run),
     },
@@ -144,3 +143,8 @@ def test_links_and_make_targets_exist(page):
         assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
     targets = re.findall(r"^([a-z-]+):", (ROOT / "Makefile").read_text(), re.M)
     assert set(re.findall(r"(?:^|`)make ([a-z-]+)", text, re.M)) <= set(targets)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "choosing.md"], ids=lambda page: page.name)
+def test_every_page_links_to_the_table_of_methods(page):
+    assert "choosing.md)" in page.read_text(encoding="utf-8")
