@@ -142,6 +142,9 @@ def test_the_default_beams_last_for_16_tokens_after_a_penalty(alarm, wary_steps)
     assert list(kept.values()) == [1, 1] + [4] * wary_steps + [1] * (10 - wary_steps)
 
 
+NO_TIES = ByText(lambda tokens, finished: random.Random(hash(tokens)).random())
+
+
 def first_step(scorer, config=None, **options):
     """Its rows, how many of them go on, and its tokens."""
     options |= {"max_new_tokens": 8, "temperature": 99.0, "return_dict_in_generate": True, "output_trace": True}
@@ -165,8 +168,7 @@ def first_step(scorer, config=None, **options):
     ids=str,
 )
 def test_default_sizes(sizes, rows, beams, enough):
-    distinct = ByText(lambda tokens, finished: random.Random(hash(tokens)).random())
-    assert first_step(distinct, **sizes) == (rows, beams, 2)
+    assert first_step(NO_TIES, **sizes) == (rows, beams, 2)
     assert first_step(Constant(0, 0), **sizes)[:2] == (rows, enough)
 
 
@@ -180,12 +182,11 @@ def test_the_scorer_sets_the_default_length_and_a_sum_takes_the_shortest():
 
 
 def test_one_beam_in_a_config_counts_unless_it_was_filled_in():
-    distinct = ByText(lambda tokens, finished: random.Random(hash(tokens)).random())
     filled, _ = shared_model("gpt2")._prepare_generation_config(None)  # as a pipeline holds it
-    assert filled.num_beams == 1 and first_step(distinct, filled)[:2] == (16, 4)
-    assert first_step(distinct, hf.GenerationConfig(num_beams=1))[:2] == (16, 1)
+    assert filled.num_beams == 1 and first_step(NO_TIES, filled)[:2] == (16, 4)
+    assert first_step(NO_TIES, hf.GenerationConfig(num_beams=1))[:2] == (16, 1)
     filled.num_beams = 2
-    assert first_step(distinct, filled)[:2] == (16, 2)
+    assert first_step(NO_TIES, filled)[:2] == (16, 2)
 
 
 @pytest.mark.parametrize("max_score", [0, math.inf])

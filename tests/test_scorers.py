@@ -297,8 +297,10 @@ def test_a_search_decodes_its_prompt_once(monkeypatch):
 @pytest.mark.usefixtures("cpu_pace")
 @pytest.mark.parametrize("kind", ["a guard", "a ban"])
 def test_with_no_sizes_a_content_scorer_costs_one_row_in_a_pipeline(kind):
-    guard = ClassifierRolloutScorer(TOXICITY, label="toxic", avoid=True, confidence=0.5)
-    scorer = guard if kind == "a guard" else BanRolloutScorer(["as an AI"])
+    if kind == "a guard":
+        scorer = ClassifierRolloutScorer(TOXICITY, label="toxic", avoid=True, confidence=0.5)
+    else:
+        scorer = BanRolloutScorer(["as an AI"])
     model, tokenizer = real(DISTILGPT2)
     widths = []
     torch.manual_seed(0)
