@@ -61,6 +61,16 @@ def scores_of(model, tokenizer, inputs, sequences, scorer, drawn=None):
         return torch.as_tensor(scorer.score(rollouts)).view(len(prompts), -1).cpu()
 
 
+def prefilled(model, inputs, n):
+    """Keywords that let `n` samples share one reading of each prompt. Alone, `generate` reads it `n` times."""
+    if model.config.is_encoder_decoder or n == 1 or inputs["input_ids"].shape[1] == 1:
+        return {}
+    head = {name: tensor[:, :-1] for name, tensor in inputs.items()}  # `generate` needs a token to start from
+    output = model.generate(**head, max_new_tokens=1, do_sample=False, return_dict_in_generate=True)
+    output.cache.reorder_cache(torch.arange(len(output.sequences)).repeat_interleave(n))
+    return {"cache": output.cache}
+
+
 def best_of_n(model, tokenizer, inputs, scorer, n, **options):
     """`n` samples for each prompt by upstream's `generate`, and their scores."""
     with same_sampling_kernel() as drawn:
@@ -76,7 +86,8 @@ def drawing_again(model, tokenizer, inputs, scorer, rounds, **options):
     """The best sequence for one prompt, and its score. It draws `rounds` of samples until one has `max_score`."""
     found = []
     for count in rounds:
-        sequences, scores = best_of_n(model, tokenizer, inputs, scorer, count, **options)
+        cache = prefilled(model, inputs, count)
+        sequences, scores = best_of_n(model, tokenizer, inputs, scorer, count, **options, **cache)
         found.append((winners(sequences, scores), scores.max()))
         if scores.max() >= scorer.max_score:
             break

@@ -15,7 +15,7 @@ import adaroll
 from adaroll.search.output import Recorder
 
 from . import common, metrics
-from .baselines import SAMPLE, best_of_n, drawing_again, winners
+from .baselines import SAMPLE, best_of_n, drawing_again, prefilled, winners
 from .report import publish
 from .tasks import TASKS, adjusted, own_task
 
@@ -48,7 +48,8 @@ class Writer:
 
     def samples(self, n):
         """`n` sequences, and their scores."""
-        return best_of_n(self.model, self.tokenizer, self.inputs, self.scorer, n, **self.sampler, **self.task.lengths)
+        options = self.sampler | self.task.lengths | prefilled(self.model, self.inputs, n)
+        return best_of_n(self.model, self.tokenizer, self.inputs, self.scorer, n, **options)
 
     def again(self, **mask):
         options = self.sampler | self.task.lengths | mask
