@@ -26,7 +26,7 @@ def row(**instructions):
         (SOUND + ", too", False, False),
         ("No.", True, False),
         ("the boat left at dawn " * 6, True, False),
-        ("Ah! ah? Please ah. oh Ah oh! AH please? Oh oh. please! ah; Please oh ah", True, False),
+        (" ".join(f"{word} Ah! oh ah?" for word in SOUND.split()), True, False),  # only its words repeat too much
         (" ".join(f"{number}-*" for number in range(30)), True, False),
     ],
 )

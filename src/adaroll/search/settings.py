@@ -18,8 +18,7 @@ from ..scorers.generator import GeneratorInfo
 from .sampling import choice, search_samples
 
 DEFAULTS = {"branching_factor": 20, "rollout_length": 5, "keep_rollouts": False, "output_trace": False}
-# Kept rollouts have defaults of their own. Whichever of B and G is not given makes up so many rows.
-KEPT_ROWS, KEPT_BRANCHING_FACTOR = 16, 4
+KEPT_ROWS, KEPT_BRANCHING_FACTOR = 16, 4  # see `_kept_sizes`
 MAX_BRANCHES = 65_536
 _SPELLINGS = {name.replace("_", ""): name for name in ("roll_out_scorer", *DEFAULTS)}
 
@@ -65,9 +64,7 @@ class Settings:
         if fields["keep_rollouts"]:
             if getattr(config, "rollout_length", None) is None:
                 fields["rollout_length"] = int(scorer.default_rollout_length)
-            if getattr(config, "branching_factor", None) is None:
-                fields["branching_factor"] = max(KEPT_ROWS // int(num_beams or KEPT_ROWS), KEPT_BRANCHING_FACTOR)
-            num_beams = num_beams or max(KEPT_ROWS // fields["branching_factor"], 1)
+            num_beams, fields["branching_factor"] = _kept_sizes(num_beams, getattr(config, "branching_factor", None))
         if fields["output_trace"] and not config.return_dict_in_generate:
             raise ValueError("`output_trace` adds a field to the output. Pass `return_dict_in_generate=True` with it.")
         if fields["keep_rollouts"] and fields["rollout_length"] == 0:
@@ -106,6 +103,16 @@ class Settings:
     @property
     def searches_per_prompt(self) -> int:
         return self.rows_per_prompt // self.prepared_beams
+
+
+def _kept_sizes(num_beams: int | None, branching_factor: int | None) -> tuple[int, int]:
+    """B and G for kept rollouts. One that is not given makes up `KEPT_ROWS` rows, with G at least its default."""
+    if num_beams is None:
+        branching_factor = branching_factor or KEPT_BRANCHING_FACTOR
+        num_beams = max(KEPT_ROWS // branching_factor, 1)
+    elif branching_factor is None:
+        branching_factor = max(KEPT_ROWS // num_beams, KEPT_BRANCHING_FACTOR)
+    return int(num_beams), int(branching_factor)
 
 
 def search_fields(config: Any) -> dict[str, Any]:
