@@ -171,7 +171,7 @@ def parse_arguments(arguments=None):
     for name, default in zip(names, TASKS.values()):
         add(f"--{name}", type=Path, default=default and common.HERE / default, metavar="FILE", help="its prompts")
     add("--tuning", action="store_true", help="run the third of IFEval that is for tuning, in place of the rest")
-    add("--bias", type=float, default=3.0, help="the `sequence_bias` for each of the words")
+    add("--bias", type=float, default=2.0, help="the `sequence_bias` for each of the words")
 
     own = parser.add_argument_group("your own task")
     add = own.add_argument
