@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import random
 from pathlib import Path
 
@@ -94,8 +95,9 @@ def main(arguments=None):
     texts = [" ".join(f"w{generator.randrange(words)}" for _ in range(16)) for _ in range(64)]
     scorer = opinionated_scorer(TOY_SCORER if args.toy else {}, tokenizer, texts)
 
-    @functools.cache
+    @functools.lru_cache(maxsize=1)  # or the other model would count as peak memory
     def generator_of(model_type):
+        torch.manual_seed(0)
         own = TOY_HYBRID if args.toy and model_type != "qwen2" else {}
         return peaked_generator(sizes | own, tokenizer, texts, dtype, model_type)
 
@@ -103,6 +105,7 @@ def main(arguments=None):
     for stage in args.stages:
         model_type, methods, compiles, batch_size = STAGES[stage]
         model, output = generator_of(model_type), args.output / f"gpu-{stage}.json"
+        gc.collect()
         name = f"Random {model_type} with peaked logits, {model.num_parameters():,} parameters"
         options = ["--model", name, "--dtype", dtype, "--batch-sizes", str(batch_size), "--output", str(output)]
         arms = ["--arms", *(method + throughput.COMPILED * compiles for method in methods)] if methods else []

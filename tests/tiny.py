@@ -72,6 +72,8 @@ def sharpened(model):
         if parameter.ndim > 1:
             torch.nn.init.normal_(parameter, std=0.25)
     model.generation_config = GenerationConfig(pad_token_id=PAD, decoder_start_token_id=1)
+    if DEVICE == "cuda":  # where a static cache means CUDA graphs, which the default cannot join in float32
+        model.set_experts_implementation("batched_mm")
     return model.eval().to(DEVICE)
 
 
