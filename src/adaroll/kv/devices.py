@@ -21,7 +21,9 @@ class Pace:
 
 
 CPU = Pace(max_rows=128, free_rows=32, passes_per_read=1)
-ACCELERATOR = Pace(max_rows=1024, free_rows=256, passes_per_read=32, idle_rows=256, least_columns=16, slot_multiple=256)
+ACCELERATOR = Pace(
+    max_rows=1024, free_rows=256, passes_per_read=32, idle_rows=256, least_columns=16, slot_multiple=256
+)
 
 
 def pace_of(device: torch.device) -> Pace:
