@@ -12,6 +12,7 @@ from ..settings import Settings
 _PROBES = 4  # a classifier often misjudges a lone token, so one would raise false alarms
 # Where rows fall short, a lone one soon runs into a dead end. So all B beams stay for so many tokens after one has.
 _WARY_TOKENS = 16
+_GROWTH = 4  # the most rows in a wave, for each one before it. A guard's lone alarm is seldom worth all the rows
 
 
 class Waves:
@@ -50,7 +51,8 @@ class Waves:
             rows["score"][wave] = self.judge(grown, ending=finished)
             scored |= wave
             counted = is_open & self._before_the_cut(scored)
-            size = np.maximum(scored.sum(1), pace.free_rows // waiting.any(1).sum())
+            cheap = pace.free_rows // waiting.any(1).sum()
+            size = np.clip(cheap, scored.sum(1), None if are_rows_free else _GROWTH * scored.sum(1))
         is_short = scored & ~self.judge.is_best(rows["score"])
         self.spare = 2 * is_short.sum(1)
         # A veto needs no beams, since the search can go back from a dead end.
