@@ -261,11 +261,3 @@ def test_eighty_rows_share_a_long_prompt(prompt_length, shares):
         options = {"keep_rollouts": True, "num_beams": 4, "branching_factor": 20, "max_new_tokens": 32}
         model.generate(**batch(random_prompts(prompt_length)), roll_out_scorer=Arbitrary(math.inf), **options)
     assert bool(passes) == shares
-
-
-@pytest.mark.parametrize("options", [{}, {"keep_rollouts": True, "num_beams": 4, "branching_factor": 4}], ids=str)
-def test_an_accelerator_sees_few_shapes(monkeypatch, options):
-    monkeypatch.setattr(devices, "CPU", devices.ACCELERATOR)
-    passes = passes_of(HashScorer(), min_new_tokens=40, **options)
-    assert len(passes) >= 39
-    assert len(set(passes)) <= len(passes) / 10

@@ -14,16 +14,10 @@ class Pace:
     free_rows: int  # up to this width, a pass costs mostly its fixed work
     passes_per_read: int  # the most passes in a row before the host reads their results
     idle_rows: int = 0  # up to this width, leaving rows out of a pass saves nothing
-    # A pass is padded to so many tokens in a lane, and a multiple of so many slots, so that its shape comes again.
-    # cuDNN's attention makes a plan for each new shape, which takes longer than the pass.
-    least_columns: int = 0
-    slot_multiple: int = 1
 
 
 CPU = Pace(max_rows=128, free_rows=32, passes_per_read=1)
-ACCELERATOR = Pace(
-    max_rows=1024, free_rows=256, passes_per_read=32, idle_rows=256, least_columns=16, slot_multiple=256
-)
+ACCELERATOR = Pace(max_rows=1024, free_rows=256, passes_per_read=32, idle_rows=256)
 
 
 def pace_of(device: torch.device) -> Pace:

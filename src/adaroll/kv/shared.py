@@ -79,13 +79,10 @@ class SharedRunner(Runner):
 
     def _grid(self, lanes: slice, columns: int) -> tuple[slice, int]:
         """The lanes and columns of a run that needs these."""
-        if not self.pace.least_columns:
-            return lanes, columns
-        return lanes, rounded_up(columns, least=min(self.pace.least_columns, self.pace.idle_rows // self.lanes))
+        return lanes, columns
 
     def _show(self, lanes: slice, used: int) -> None:
-        self.storage.placement.lanes = lanes
-        self.storage.placement.used = used + -used % self.pace.slot_multiple
+        self.storage.placement.lanes, self.storage.placement.used = lanes, used
 
     def _free_slots(self, lanes: slice, count: int) -> np.ndarray:
         """The lowest `count` free slots of each lane."""
