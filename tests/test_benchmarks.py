@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from transformers import GenerationMixin, PreTrainedModel
 
 from benchmarks import bans, common, gpu, metrics, report, sampling, steering, throughput
-from benchmarks.baselines import best_of_n, winners
+from benchmarks.baselines import best_of_n, prefilled, winners
 from examples.jokes import read_jokes
 
 from .tiny import SMOL, HashScorer, batch, build, random_prompts, real
@@ -51,6 +51,18 @@ def test_best_of_n_picks_the_best_sample_and_counts_real_tokens():
     assert common.generated(model, inputs, samples)[1].tolist() == list(map(len, texts))
     rows = [max(range(6 * p, 6 * p + 6), key=lambda row, p=p: scorer.one(p, texts[row], True)) for p in (0, 1)]
     assert torch.equal(winners(samples, scores), samples[rows])
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "llama", "jamba", "mamba", "t5"])
+@pytest.mark.parametrize("lengths", [(5, 2), (1,)], ids=str)
+def test_reading_the_prompt_once_changes_no_sample(model_type, lengths):
+    model, inputs = build(model_type), batch(random_prompts(*lengths))
+
+    def samples(**cache):
+        torch.manual_seed(0)
+        return best_of_n(model, None, inputs, HashScorer(), 4, max_new_tokens=5, **cache)[0]
+
+    assert torch.equal(samples(**prefilled(model, inputs, 4)), samples())
 
 
 @pytest.mark.parametrize("name, text", [("a.txt", "Dog, run\n"), ("a.jsonl", '{"words": ["dog", ["Run"]]}')])
@@ -179,7 +191,8 @@ def test_a_long_name_fits_in_the_chart():
 def test_the_comparison_on_a_users_own_setup(own_setup, processors_run, tmp_path):
     sizes = "--texts 3 --new-tokens 4 --rollout-length 2 --best-of 1 8 65 --rows 16 --ada 1e-7"
     steering.main([*own_setup, "--scorer", "own_scorer:longest", "--reader", str(tmp_path), *sizes.split()])
-    assert set(processors_run()) == {"Adaptive", ""} and processors_run().count("") == 3  # greedy rollouts
+    assert set(processors_run()) == {"Adaptive", ""}
+    assert processors_run().count("") == 3 + 3  # greedy rollouts, and best-of-N's reading of the prompt
     rows = {arm: row["texts"] for arm, row in saved_rows(tmp_path).items()}
     counts = {"best-of-1": 3, "best-of-8": 3, "best-of-65": 1, "kept, 16 rows": 3, "greedy rollouts": 3}
     counts["kept, default sizes"] = 3
@@ -189,7 +202,7 @@ def test_the_comparison_on_a_users_own_setup(own_setup, processors_run, tmp_path
     assert totals["best-of-1"] < min(totals["best-of-8"], totals["kept, 16 rows"])
     assert (tmp_path / "out.png").exists()
     width = common.encode(*common.load(tmp_path), ["Hi"], chat=True)["input_ids"].shape[1]
-    assert (rows["best-of-65"][0]["passes"], rows["best-of-65"][0]["tokens"]) == (4, 65 * (width + 3))
+    assert (rows["best-of-65"][0]["passes"], rows["best-of-65"][0]["tokens"]) == (1 + 4, width - 1 + 65 * 4)
 
 
 def test_a_resumed_comparison_equals_one_in_one_go(own_setup, tmp_path):
@@ -283,10 +296,11 @@ def test_names_stay_text_in_a_table():
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("docs/results/*.json")), ids=lambda path: path.name)
-def test_stored_results_open_and_give_the_published_tables(tmp_path, path):
+def test_stored_results_open_and_are_linked_or_give_the_published_tables(tmp_path, path):
     rows = [line for line in report.render(Path(shutil.copy(path, tmp_path))).split("\n") if line.startswith("|")]
     published = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/**/*.md"))
-    assert rows and all(row in published for row in rows)
+    assert rows
+    assert f"(results/{path.name})" in published or all(row in published for row in rows)
 
 
 @pytest.mark.parametrize(
@@ -334,5 +348,6 @@ def test_the_bans_benchmark_counts_leaks(own_setup, tmp_path):
     rows = {arm: row["texts"][0] for arm, row in saved_rows(tmp_path).items()}
     assert {arm for arm, text in rows.items() if text["leaks"]} == {"no ban", "drawing again"}
     assert all(text["leaks"] == ("e" in text["text"].lower()) and text["is_whole"] for text in rows.values())
-    assert rows["token mask"]["passes"] == 128 and rows["drawing again"]["passes"] == 3 * 128
+    assert rows["token mask"]["passes"] == 128
+    assert rows["drawing again"]["passes"] == 3 * 128 + 2  # a round of several samples first reads the prompt
     assert bans.is_near_miss("a Play Station 5", "PlayStation") and not bans.is_near_miss("a console", "PlayStation")

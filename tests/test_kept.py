@@ -256,6 +256,14 @@ def test_a_guards_false_alarms_cost_one_wide_step_at_most():
     assert all(set(widths(lambda token: token % 5 == 0)) == {1} for _ in range(20))
 
 
+@pytest.mark.usefixtures("cpu_pace")
+def test_a_lone_alarm_draws_four_more_rows():
+    alarms = [-1]
+    scorer = ByText(lambda tokens, finished: alarms.pop() if len(tokens) == 4 and alarms else 0, max_score=0)
+    options = {"num_beams": 1, "branching_factor": 20, "rollout_length": 2, "temperature": 99.0}
+    assert 1 < max(tokens_run(shared_model("gpt2"), roll_out_scorer=scorer, **options)[1:]) <= 4
+
+
 MODELS = [
     ("llama", {}),
     ("mistral", {"sliding_window": 4}),
