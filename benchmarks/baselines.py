@@ -62,12 +62,12 @@ def scores_of(model, tokenizer, inputs, sequences, scorer, drawn=None):
 
 
 def prefilled(model, inputs, n):
-    """Keywords that let `n` samples share one reading of each prompt. Alone, `generate` reads it `n` times."""
+    """Keywords that let `n` samples of one prompt share its reading. Alone, `generate` reads it `n` times."""
     if model.config.is_encoder_decoder or n == 1 or inputs["input_ids"].shape[1] == 1:
         return {}
     head = {name: tensor[:, :-1] for name, tensor in inputs.items()}  # `generate` needs a token to start from
     output = model.generate(**head, max_new_tokens=1, do_sample=False, return_dict_in_generate=True)
-    output.cache.reorder_cache(torch.arange(len(output.sequences)).repeat_interleave(n))
+    output.cache.reorder_cache(torch.zeros(n, dtype=torch.long))
     return {"cache": output.cache}
 
 
