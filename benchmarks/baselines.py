@@ -67,6 +67,8 @@ def prefilled(model, inputs, n):
         return {}
     head = {name: tensor[:, :-1] for name, tensor in inputs.items()}  # `generate` needs a token to start from
     output = model.generate(**head, max_new_tokens=1, do_sample=False, return_dict_in_generate=True)
+    if output.cache is None or output.cache.get_seq_length() == 0:  # the model keeps none
+        return {}
     output.cache.reorder_cache(torch.zeros(n, dtype=torch.long))
     return {"cache": output.cache}
 
