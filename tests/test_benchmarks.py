@@ -56,8 +56,7 @@ def test_best_of_n_picks_the_best_sample_and_counts_real_tokens():
 @pytest.mark.parametrize("model_type", ["gpt2", "llama", "jamba", "mamba", "t5", "openai-gpt"])
 @pytest.mark.parametrize("length", [1, 5])
 def test_reading_the_prompt_once_changes_no_sample(model_type, length):
-    layers = {"attn_layer_period": 2, "attn_layer_offset": 1} if model_type == "jamba" else {}
-    model, inputs = build(model_type, **layers), batch(random_prompts(length))
+    model, inputs = build(model_type), batch(random_prompts(length))
 
     def samples(**cache):
         torch.manual_seed(0)

@@ -16,7 +16,7 @@ MODELS = {
     "mistral": {"sliding_window": 4},
     "bloom": {},
     "mamba": {},
-    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "jamba": {},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
 }
 

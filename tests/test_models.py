@@ -83,7 +83,7 @@ FORKED = {
     "alibi by cache position": ("mpt", {}),
     "state space": ("mamba", {}),
     "convolution hybrid": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
-    "state space hybrid": ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False}),
+    "state space hybrid": ("jamba", {}),
     "no cache": ("openai-gpt", {}),
     "t5": ("t5", {}),
     "bart": ("bart", {}),

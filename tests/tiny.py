@@ -44,6 +44,7 @@ _SPECIAL = {
     "deepseek_v3": {**_LATENT, **_GROUPS, "num_key_value_heads": 4},
     "gemma3n_text": {**_SHARED_LAYERS, "activation_sparsity_pattern": [0.0] * 4},
     "gemma4_text": _SHARED_LAYERS,
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
 }
 
 
