@@ -1,11 +1,13 @@
 """What we compare with: other decoding methods, best-of-N, drawing again and token masks. And a counting scorer."""
 
+import copy
 import functools
 import re
 from contextlib import contextmanager
 from unittest import mock
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from adaroll import GeneratorInfo, Rollouts, RolloutScorer
 from adaroll.scorers.generator import Batch
@@ -61,20 +63,41 @@ def scores_of(model, tokenizer, inputs, sequences, scorer, drawn=None):
         return torch.as_tensor(scorer.score(rollouts)).view(len(prompts), -1).cpu()
 
 
-def prefilled(model, inputs, n):
-    """Keywords that let `n` samples of one prompt share its reading. Alone, `generate` reads it `n` times."""
-    if model.config.is_encoder_decoder or n == 1 or inputs["input_ids"].shape[1] == 1:
-        return {}
-    head = {name: tensor[:, :-1] for name, tensor in inputs.items()}  # `generate` needs a token to start from
-    output = model.generate(**head, max_new_tokens=1, do_sample=False, return_dict_in_generate=True)
-    if output.cache is None or output.cache.get_seq_length() == 0:  # the model keeps none
-        return {}
-    output.cache.reorder_cache(torch.zeros(n, dtype=torch.long))
-    return {"cache": output.cache}
+def prompt_cache(model, inputs, options):
+    """The cache of all but the prompts' last token, which `generate` needs to start from. None if there is none."""
+    width = inputs["input_ids"].shape[1]
+    if model.config.is_encoder_decoder or width == 1:
+        return None
+    head = {name: tensor[:, :-1] for name, tensor in inputs.items()}
+    if kind := options.get("cache_implementation"):
+        head |= {"cache_implementation": kind, "max_cache_len": width + options["max_new_tokens"]}
+        head["disable_compile"] = True  # or the model would forget its compiled call, which has other settings
+    cache = model.generate(**head, max_new_tokens=1, do_sample=False, return_dict_in_generate=True).cache
+    if cache is None or cache.get_seq_length() == 0:
+        return None
+    is_padded = not inputs["attention_mask"].all()
+    return None if is_padded and all(cache.is_linear) else cache  # Mamba misreads padding beside a given cache
 
 
-def best_of_n(model, tokenizer, inputs, scorer, n, **options):
-    """`n` samples for each prompt by upstream's `generate`, and their scores."""
+def repeated(cache, prompts, n):
+    """A copy with `n` rows for each prompt."""
+    cache = copy.deepcopy(cache)
+    cache.reorder_cache(torch.arange(prompts).repeat_interleave(n))
+    if cache.is_compileable:  # CUDA graphs need to know which tensors stay in place
+        for leaf in tree_leaves([vars(layer) for layer in cache.layers]):
+            if torch.is_tensor(leaf):
+                torch._dynamo.mark_static_address(leaf)
+    return cache
+
+
+def best_of_n(model, tokenizer, inputs, scorer, n, read=None, **options):
+    """`n` samples for each prompt by upstream's `generate`, and their scores.
+
+    The samples share one reading of their prompt, whose cache `read` returns. Alone, `generate` reads it `n` times.
+    """
+    read = read or functools.partial(prompt_cache, model, inputs, options)
+    if n > 1 and (cache := read()) is not None:
+        options |= {"cache": repeated(cache, len(inputs["input_ids"]), n), "cache_implementation": None}
     with same_sampling_kernel() as drawn:
         sequences = model.generate(**inputs, **{"do_sample": True, **options}, num_return_sequences=n)
     return sequences, scores_of(model, tokenizer, inputs, sequences, scorer, torch.cat(drawn, dim=1).log())
@@ -87,9 +110,9 @@ def winners(sequences, scores):
 def drawing_again(model, tokenizer, inputs, scorer, rounds, **options):
     """The best sequence for one prompt, and its score. It draws `rounds` of samples until one has `max_score`."""
     found = []
+    read_once = functools.cache(lambda: prompt_cache(model, inputs, options))
     for count in rounds:
-        cache = prefilled(model, inputs, count)
-        sequences, scores = best_of_n(model, tokenizer, inputs, scorer, count, **options, **cache)
+        sequences, scores = best_of_n(model, tokenizer, inputs, scorer, count, read_once, **options)
         found.append((winners(sequences, scores), scores.max()))
         if scores.max() >= scorer.max_score:
             break

@@ -15,7 +15,7 @@ import adaroll
 from adaroll.search.output import Recorder
 
 from . import common, metrics
-from .baselines import SAMPLE, best_of_n, drawing_again, prefilled, winners
+from .baselines import SAMPLE, best_of_n, drawing_again, winners
 from .report import publish
 from .tasks import TASKS, adjusted, own_task
 
@@ -48,7 +48,7 @@ class Writer:
 
     def samples(self, n):
         """`n` sequences, and their scores."""
-        options = self.sampler | self.task.lengths | prefilled(self.model, self.inputs, n)
+        options = self.sampler | self.task.lengths
         return best_of_n(self.model, self.tokenizer, self.inputs, self.scorer, n, **options)
 
     def again(self, **mask):

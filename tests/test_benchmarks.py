@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from transformers import GenerationMixin, PreTrainedModel
 
 from benchmarks import bans, common, gpu, metrics, report, sampling, steering, throughput
-from benchmarks.baselines import best_of_n, prefilled, winners
+from benchmarks.baselines import best_of_n, same_sampling_kernel, winners
 from examples.jokes import read_jokes
 
 from .tiny import SMOL, HashScorer, batch, build, random_prompts, real
@@ -54,15 +54,16 @@ def test_best_of_n_picks_the_best_sample_and_counts_real_tokens():
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "llama", "jamba", "mamba", "t5", "openai-gpt"])
-@pytest.mark.parametrize("length", [1, 5])
-def test_reading_the_prompt_once_changes_no_sample(model_type, length):
-    model, inputs = build(model_type), batch(random_prompts(length))
-
-    def samples(**cache):
-        torch.manual_seed(0)
-        return best_of_n(model, None, inputs, HashScorer(), 4, max_new_tokens=5, **cache)[0]
-
-    assert torch.equal(samples(**prefilled(model, inputs, 4)), samples())
+@pytest.mark.parametrize("lengths", [[1], [5], [5, 1, 3]])
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_reading_the_prompt_once_changes_no_sample(model_type, lengths, cache):
+    model, inputs = build(model_type), batch(random_prompts(*lengths))
+    options = {"do_sample": True, "max_new_tokens": 5, "cache_implementation": cache, "disable_compile": True}
+    torch.manual_seed(0)
+    with same_sampling_kernel():
+        expected = model.generate(**inputs, **options, num_return_sequences=4)
+    torch.manual_seed(0)
+    assert torch.equal(best_of_n(model, None, inputs, HashScorer(), 4, **options)[0], expected)
 
 
 @pytest.mark.parametrize("name, text", [("a.txt", "Dog, run\n"), ("a.jsonl", '{"words": ["dog", ["Run"]]}')])
@@ -126,15 +127,15 @@ def test_throughput_on_a_users_own_setup(own_setup, processors_run, tmp_path, mo
     rows = saved_rows(tmp_path)
     warpers = {"top-k": "TopK", "top-p": "TopP", "min-p": "MinP"}
     warpers |= dict.fromkeys(["ada", "best-of-N", "kept rollouts"], "Adaptive")
-    assert (
-        processors_run() == [warpers.get(arm, "") for arm in throughput.DEFAULT_ARMS] * 2
-    )  # one shape, and its warm-up
+    expected = [warpers.get(arm, "") for arm in throughput.DEFAULT_ARMS]
+    expected.insert(throughput.DEFAULT_ARMS.index("best-of-N"), "")  # which reads the prompt first
+    assert processors_run() == expected * 2  # one shape, and its warm-up
     assert loaded[0][0].config._attn_implementation == "eager"
 
     width = common.encode(*loaded[0], ["Why is that?"], chat=True)["input_ids"].shape[1]
     assert all((row["batch_size"], row["prompt_length"], row["tokens"]) == (2, width, [8]) for row in rows.values())
     assert all(0 < row["outside_seconds"][0] < row["seconds"][0] for row in rows.values())
-    assert [rows[arm]["passes"] for arm in ("greedy", "best-of-N", "kept rollouts")] == [[4]] * 3
+    assert [rows[arm]["passes"] for arm in ("greedy", "best-of-N", "kept rollouts")] == [[4], [1 + 4], [4]]
     assert rows["best-of-N"]["scored"] == [2 * 5]
     assert 0 < rows["kept rollouts"]["scored"][0] <= 2 * 2 * 3 * 2 < rows["rollouts"]["scored"][0] <= 2 * 2 * 3 * 4
 
@@ -349,5 +350,5 @@ def test_the_bans_benchmark_counts_leaks(own_setup, tmp_path):
     assert {arm for arm, text in rows.items() if text["leaks"]} == {"no ban", "drawing again"}
     assert all(text["leaks"] == ("e" in text["text"].lower()) and text["is_whole"] for text in rows.values())
     assert rows["token mask"]["passes"] == 128
-    assert rows["drawing again"]["passes"] == 3 * 128 + 2  # a round of several samples first reads the prompt
+    assert rows["drawing again"]["passes"] == 3 * 128 + 1  # the later rounds share a reading of the prompt
     assert bans.is_near_miss("a Play Station 5", "PlayStation") and not bans.is_near_miss("a console", "PlayStation")

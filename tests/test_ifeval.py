@@ -98,7 +98,7 @@ def test_the_command(tmp_path, monkeypatch):
     (masked,), (plain,) = (saved[arm]["texts"] for arm in ("token mask, drawing again", "best-of-2"))
     assert not any("a" <= letter <= "z" for letter in masked["text"]) and plain["text"] != plain["text"].upper()
     assert masked["score"] == 0  # six tokens are too few to pass
-    assert masked["passes"] == sum(6 + (count > 1) for count in steering.DRAWS)
+    assert masked["passes"] == 1 + 6 * len(steering.DRAWS)
 
 
 @pytest.mark.parametrize("arguments", ["--tasks ifeval", "--tasks rule --ifeval a.jsonl", "--tuning"])
