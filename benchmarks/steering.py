@@ -97,7 +97,7 @@ def methods(writer, case, args):
     """All but best-of-N, by name."""
     found = {}
     # Samples reach a `max_score` only where it is a goal, as on the tasks that have a mask. Else it is a mere bound.
-    if case.mask or args.scorer and case.scorer.max_score < math.inf:
+    if any(each.mask for each in writer.task.cases) or args.scorer and case.scorer.max_score < math.inf:
         found["drawing again"] = writer.again
     if case.mask:
         found[f"{writer.task.mask_name}, drawing again"] = functools.partial(

@@ -110,7 +110,7 @@ def words(args):
 
 
 def masking(*phrases):
-    return lambda tokenizer: bad_words(tokenizer, *phrases)
+    return (lambda tokenizer: bad_words(tokenizer, *phrases)) if phrases else None
 
 
 def violations(text):

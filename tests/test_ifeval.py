@@ -85,7 +85,7 @@ def test_the_command(tmp_path, monkeypatch):
     for part in build("llama", vocab_size=49152), real(SMOL)[1]:
         part.save_pretrained(tmp_path)
     counted = row(number_sentences={"relation": "less than", "num_sentences": 2})
-    rows = row(title={}), row(english_capital={}), counted  # the first is for tuning
+    rows = row(title={}), row(english_capital={}), counted, row(title={}), row(title={})  # every third is for tuning
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     paths = {"model": "", "reader": "", "ifeval": "rows.jsonl", "output": "out.json"}
     sizes = "--tasks ifeval --new-tokens 6 --best-of 2 --rows 16 --no-greedy --dtype float32"
@@ -95,7 +95,8 @@ def test_the_command(tmp_path, monkeypatch):
     kept = ["kept, 16 rows", "kept, 16 rows, the checkers alone", "kept, default sizes"]
     assert list(saved) == ["best-of-2", "drawing again", "token mask, drawing again", *kept]
     assert "without 1 prompts that need NLTK" in saved["best-of-2"]["task"]
-    (masked,), (plain,) = (saved[arm]["texts"] for arm in ("token mask, drawing again", "best-of-2"))
+    (masked,) = saved["token mask, drawing again"]["texts"]  # no mask helps with a title
+    plain, _ = saved["drawing again"]["texts"]
     assert not any("a" <= letter <= "z" for letter in masked["text"]) and plain["text"] != plain["text"].upper()
     assert masked["score"] == 0  # six tokens are too few to pass
     assert masked["passes"] == 1 + 6 * len(steering.DRAWS)
