@@ -1,15 +1,14 @@
 """What we compare with: other decoding methods, best-of-N, drawing again and token masks. And a counting scorer."""
 
-import copy
 import functools
 import re
 from contextlib import contextmanager
 from unittest import mock
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from adaroll import GeneratorInfo, Rollouts, RolloutScorer
+from adaroll.kv.caches import fork_cache, keep_addresses
 from adaroll.scorers.generator import Batch
 
 from .common import generated, is_eos
@@ -79,17 +78,6 @@ def prompt_cache(model, inputs, options):
     return None if is_padded and all(cache.is_linear) else cache  # Mamba misreads padding beside a given cache
 
 
-def repeated(cache, prompts, n):
-    """A copy with `n` rows for each prompt."""
-    cache = copy.deepcopy(cache)
-    cache.reorder_cache(torch.arange(prompts).repeat_interleave(n))
-    if cache.is_compileable:  # CUDA graphs need to know which tensors stay in place
-        for leaf in tree_leaves([vars(layer) for layer in cache.layers]):
-            if torch.is_tensor(leaf):
-                torch._dynamo.mark_static_address(leaf)
-    return cache
-
-
 def best_of_n(model, tokenizer, inputs, scorer, n, read=None, **options):
     """`n` samples for each prompt by upstream's `generate`, and their scores.
 
@@ -97,7 +85,9 @@ def best_of_n(model, tokenizer, inputs, scorer, n, read=None, **options):
     """
     read = read or functools.partial(prompt_cache, model, inputs, options)
     if n > 1 and (cache := read()) is not None:
-        options |= {"cache": repeated(cache, len(inputs["input_ids"]), n), "cache_implementation": None}
+        cache = fork_cache(cache, torch.arange(len(inputs["input_ids"])).repeat_interleave(n))
+        keep_addresses(cache, [])  # CUDA graphs need to know which tensors stay in place
+        options |= {"cache": cache, "cache_implementation": None}
     with same_sampling_kernel() as drawn:
         sequences = model.generate(**inputs, **{"do_sample": True, **options}, num_return_sequences=n)
     return sequences, scores_of(model, tokenizer, inputs, sequences, scorer, torch.cat(drawn, dim=1).log())
